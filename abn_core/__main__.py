@@ -1,0 +1,3 @@
+from abn_core.cli import main
+
+main()

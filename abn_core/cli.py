@@ -1,0 +1,150 @@
+"""`abn-train`. Heavy imports wait inside the commands, so that `--help` is instant."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from abn_core.console import log, new_app, run_app
+from abn_core.limits import MAX_TOP_K
+
+app = new_app("Train ABN and AOE-Net on stored features, and score them as the papers do.")
+
+Features = Annotated[Path, typer.Option(help="A folder from `abn-client extract`, or of .npy, .csv or .json features.")]
+AnnotationsPath = Annotated[Path, typer.Option(help="ActivityNet-style JSON, a CSV, or a THUMOS folder.")]
+UnderClass = Annotated[str | None, typer.Option(help="Only videos under this node of the annotations' class tree.")]
+FeatureRate = Annotated[float | None, typer.Option(min=1e-3, help="Snippets a second, if durations do not give it.")]
+
+
+@app.command()
+def fit(
+    features: Features,
+    annotations: AnnotationsPath,
+    output: Annotated[Path, typer.Option(help="The checkpoint folder. Running again resumes.")],
+    preset: Annotated[str, typer.Option(help="A preset's name or a TOML file.")] = "auto",
+    start_from: Annotated[Path | None, typer.Option("--from", help="Fine-tune this checkpoint, or `starter`.")] = None,
+    epochs: Annotated[int | None, typer.Option(min=1)] = None,
+    seed: Annotated[int | None, typer.Option(min=0)] = None,
+    training_subset: str = "training",
+    validation_subset: Annotated[str | None, typer.Option(help="Default: validation, or held-out videos.")] = None,
+    under_class: UnderClass = None,
+    feature_rate: FeatureRate = None,
+) -> None:
+    """Train a model, keeping the epoch with the best validation recall."""
+    from abn_core.checkpoint import named_checkpoint
+    from abn_core.training import fit as fitting
+
+    changes = {name: value for name, value in (("epochs", epochs), ("seed", seed)) if value is not None}
+    start_from = start_from and named_checkpoint(start_from)
+    options = fitting.FitOptions(
+        preset, training_subset, validation_subset, under_class, start_from, feature_rate, changes
+    )
+    fitting.fit(features, annotations, output, options)
+
+
+@app.command()
+def predict(
+    checkpoint: Annotated[Path, typer.Option(help="A checkpoint folder, or `starter`.")],
+    features: Features,
+    annotations: AnnotationsPath,
+    subset: Annotated[str, typer.Option(help="training, validation, testing or all.")] = "validation",
+    top_k: Annotated[int, typer.Option(min=1, max=MAX_TOP_K)] = 100,
+    output: Annotated[Path | None, typer.Option(help="Default: standard output.")] = None,
+    nms: Annotated[Literal["soft", "hard"] | None, typer.Option(help="Default: the checkpoint's.")] = None,
+    class_scores: Annotated[Path | None, typer.Option(help="Video-level class scores to join, as JSON.")] = None,
+    top_classes: Annotated[int, typer.Option(min=1, max=100, help="How many of those classes.")] = 1,
+    under_class: UnderClass = None,
+    feature_rate: FeatureRate = None,
+) -> None:
+    """Write proposals for annotated videos, in the ActivityNet results format."""
+    from abn_core.annotations import read_annotations
+    from abn_core.checkpoint import named_checkpoint
+    from abn_core.evaluation import join_class_scores
+    from abn_core.results import RESULTS_SIGNATURE, result_entry, results_json
+    from abn_core.storage import refuse_foreign_file, write_text
+
+    if output:
+        refuse_foreign_file(output, RESULTS_SIGNATURE.encode())
+    truths = read_annotations(annotations).select(subset, under_class)
+    from abn_core.training.predict import predict_from_checkpoint
+
+    predictions = predict_from_checkpoint(named_checkpoint(checkpoint), features, truths, top_k, nms, feature_rate)
+    predictions = join_class_scores(predictions, class_scores, top_classes) if class_scores else predictions
+    text = results_json(
+        {
+            name: list(map(result_entry, *each.segments.T, each.scores, each.labels))
+            for name, each in predictions.items()
+        }
+    )
+    if output:
+        write_text(output, text)
+        log.info("Wrote proposals for %d videos to %s.", len(predictions), output)
+    else:
+        sys.stdout.write(text)
+
+
+@app.command()
+def evaluate(
+    annotations: AnnotationsPath,
+    predictions: Annotated[Path, typer.Option(help="ActivityNet results JSON.")],
+    subset: Annotated[str, typer.Option(help="training, validation, testing or all.")] = "validation",
+    protocol: Literal["activitynet", "thumos"] = "activitynet",
+    output_format: Annotated[Literal["table", "json"], typer.Option("--format")] = "table",
+    under_class: UnderClass = None,
+    plot: Annotated[Path | None, typer.Option(help="Also draw the recall curves into this PNG.")] = None,
+) -> None:
+    """Print AR@AN, AUC and, for labelled predictions, mAP, in percent."""
+    from abn_core import evaluation
+    from abn_core.annotations import read_annotations, read_predictions
+    from abn_core.metrics import PROTOCOLS
+
+    known = read_annotations(annotations)
+    result = evaluation.evaluate(
+        known, known.select(subset, under_class), read_predictions(predictions), PROTOCOLS[protocol]
+    )
+    if plot:
+        evaluation.plot_recall(result.curve, plot)
+    table = "\n".join(f"{name:<12}{value:7.2f}" for name, value in result.scores.items())
+    print(json.dumps(result.scores) if output_format == "json" else table)
+
+
+@app.command("import")
+def import_(
+    file: Annotated[Path, typer.Argument(help="An mmaction2 BMN checkpoint, or one of the authors' ABN or AOE-Net.")],
+    output: Annotated[Path, typer.Option(help="The checkpoint folder to write.")],
+    preset: Annotated[str | None, typer.Option(help="Gives the time axis and decoding. Default: by its keys.")] = None,
+    attention: Annotated[Literal["soft", "adaptive"] | None, typer.Option(help="The file cannot tell.")] = None,
+    with_extractor: Annotated[bool, typer.Option(help="Attach the preset's extractor, to run on video.")] = False,
+) -> None:
+    """Convert another program's checkpoint. Every key is checked, and no code in the file is run."""
+    from abn_core.model.importing import import_checkpoint
+
+    import_checkpoint(file, output, preset, attention, with_extractor)
+
+
+@app.command()
+def starter(
+    data: Annotated[Path, typer.Argument(help="A folder of annotated sets, and clips/.")],
+    features: Annotated[Path, typer.Option(help="Where features are kept; missing ones are extracted.")],
+    output: Annotated[Path, typer.Option()],
+    leave_out: Annotated[list[str] | None, typer.Option(help="A set not to train on.")] = None,
+) -> None:
+    """Rebuild the shipped starter model."""
+    import subprocess
+
+    from abn_core.presets import load_recipe
+    from abn_core.training.starter import CLIPS_FOLDER, annotated_sets, train_starter
+
+    folders = {name: data / name / "videos" for name in annotated_sets(data)} | {CLIPS_FOLDER: data / CLIPS_FOLDER}
+    for name, folder in folders.items():
+        # A command and not an import, because this package does not depend on the client.
+        extract = ["extract", str(folder.resolve()), "--output", str(features / name), "--preset", "starter"]
+        if subprocess.run([sys.executable, "-m", "abn_client", *extract], check=False).returncode:
+            raise typer.Exit(1)
+    train_starter(data, features, output, load_recipe("starter"), leave_out or ())
+
+
+def main() -> None:
+    run_app(app)

@@ -1,0 +1,55 @@
+"""What every command shares: messages on standard error, and exit codes."""
+
+import logging
+import os
+import signal
+import sys
+from typing import Any
+
+import typer
+
+from abn_core.errors import AbnError, UsageError
+
+log = logging.getLogger("abn")
+
+
+def printable(text: str) -> str:
+    """Keeps control characters in file names and labels from driving the terminal."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+class _StandardErrorHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        # Looked up on each call, because a progress bar replaces sys.stderr while it shows.
+        print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+
+
+def new_app(help_text: str | None = None) -> typer.Typer:
+    return typer.Typer(
+        help=help_text,
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+
+
+def _interrupt(*_: Any) -> None:
+    raise KeyboardInterrupt
+
+
+def run_app(app: typer.Typer) -> None:
+    log.handlers = [_StandardErrorHandler()]
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    signal.signal(signal.SIGTERM, _interrupt)  # so that a plain `kill` cleans up as Ctrl-C does
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    try:
+        app()
+    except AbnError as error:
+        log.error("%s", error)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except OSError as error:
+        log.error("%s", f"{error.filename}: {error.strerror}." if error.filename else error)
+        sys.exit(1)

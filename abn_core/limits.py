@@ -1,0 +1,10 @@
+"""Bounds far above real use. Past one, the product refuses before it does the work."""
+
+MAX_FRAME_PIXELS = 16384 * 8704
+MAX_DURATION_SECONDS = 48 * 3600
+MAX_TOP_K = 100_000
+MAX_LABELS = 20_000
+MAX_TEXT_FILE_BYTES = 1 << 30
+MAX_SETTINGS_FILE_BYTES = 16 << 20
+MAX_FEATURE_FILE_BYTES = 16 << 30
+MAX_WINDOW_STEPS = 512

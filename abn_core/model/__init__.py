@@ -1,0 +1,1 @@
+"""PyTorch modules: the frozen extractors and the trainable network."""

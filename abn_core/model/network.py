@@ -1,0 +1,61 @@
+"""The trainable model, from stored features to proposals, and its checkpoint."""
+
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from abn_core.checkpoint import CHECKPOINT_FILES, CONFIG_FILE, WEIGHTS_FILE, read_config
+from abn_core.config import ModelConfig, NetworkConfig
+from abn_core.model.boundary import BoundaryNetwork
+from abn_core.model.fusion import Fusion, Streams
+from abn_core.model.pretrained import load_every_key, read_weights_file
+from abn_core.proposals import Candidates, propose
+from abn_core.stages import Arrays
+from abn_core.storage import replacing_directory, settled
+from abn_core.windows import Timeline
+
+_FUSED_AT_ONCE = 2048
+
+
+class Network(nn.Module):
+    def __init__(self, config: NetworkConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.fusion = Fusion(config)
+        self.boundary = BoundaryNetwork(config.boundary, self.fusion.layout, len(config.classes))
+
+    @property
+    def device(self) -> torch.device:
+        return self.boundary.reduce.weight.device
+
+    @torch.no_grad()
+    def propose(self, prepared: Streams, timeline: Timeline, top_k: int) -> Candidates:
+        """`prepared` is one video's streams after `Fusion.prepare`."""
+
+        def boundary(inputs: Arrays) -> Arrays:
+            maps = self.boundary(**{name: torch.from_numpy(array).to(self.device) for name, array in inputs.items()})
+            return {name: value.cpu().numpy() for name, value in maps.items()}
+
+        chunks = (
+            {name: value[at : at + _FUSED_AT_ONCE].to(self.device) for name, value in prepared.items()}
+            for at in range(0, timeline.snippets, _FUSED_AT_ONCE)
+        )
+        features = torch.cat([self.fusion.fuse(chunk)["feature"].cpu() for chunk in chunks]).numpy()
+        return propose(boundary, features, timeline, self.config, top_k)[0]
+
+
+def load_network(checkpoint: Path) -> Network:
+    config, weights = read_config(checkpoint).network, settled(checkpoint) / WEIGHTS_FILE
+    assert config
+    network = Network(config)
+    load_every_key(network, read_weights_file(weights), weights)
+    return network.eval()
+
+
+def save_checkpoint(network: Network, config: ModelConfig, checkpoint: Path) -> None:
+    weights = {name: value.detach().cpu().contiguous() for name, value in network.state_dict().items()}
+    with replacing_directory(checkpoint, CHECKPOINT_FILES.__contains__) as scratch:
+        (scratch / CONFIG_FILE).write_text(config.model_dump_json(indent=1) + "\n", encoding="utf-8")
+        (scratch / WEIGHTS_FILE).write_bytes(safetensors.torch.save(weights))

@@ -1,0 +1,17 @@
+"""Tensor helpers in forms that export to ONNX and record into CUDA graphs."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+
+@cache
+def constant(values: tuple[float, ...], device: torch.device) -> Tensor:
+    """Cached, because a copy from the host cannot happen while a CUDA graph is being recorded."""
+    return torch.tensor(values, dtype=torch.float32, device=device)
+
+
+def take_rows(rows: Tensor, indices: Tensor) -> Tensor:
+    """rows[n, indices[n]] for [N, K, C] rows."""
+    return rows.gather(1, indices[..., None].expand(-1, -1, int(rows.shape[-1])))

@@ -1,0 +1,1 @@
+"""Labels, losses, batches and the training loop."""

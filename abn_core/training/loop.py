@@ -1,0 +1,196 @@
+"""The training loop: seeded, resumable, and the same on one process or several."""
+
+import copy
+import math
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as distributed
+from rich.console import Console
+from rich.progress import Progress
+from torch import Tensor, nn
+
+from abn_core.checkpoint import refuse_existing_model
+from abn_core.config import ModelConfig
+from abn_core.console import log
+from abn_core.errors import AbnError
+from abn_core.model.network import Network, save_checkpoint
+from abn_core.model.pretrained import read_weights_file
+from abn_core.presets import TrainingConfig
+from abn_core.storage import atomic_file, settled
+from abn_core.training.objective import losses
+from abn_core.training.samples import Batch, SampleMaker, collate
+
+STATE_FILE = "training-state.pt"
+_WARM_UP_SHARE = 0.05
+_AVERAGED_SHARE = 0.1  # of all steps
+_MAX_GRADIENT_NORM = 5.0
+_MIN_STEPS_PER_EPOCH = 20
+
+
+@dataclass(frozen=True)
+class Job:
+    network: Network
+    config: ModelConfig
+    training: TrainingConfig
+    samples: Sequence[SampleMaker]
+    validate: Callable[[Network], dict[str, float]] | None  # "AUC" picks the best epoch; without it the last wins
+    identity: str  # of the data and the settings, so that only the same run is resumed
+    output: Path
+
+
+def epoch_steps(samples: int, training: TrainingConfig) -> int:
+    """With augmentation, a tiny data set is passed over several times an epoch."""
+    return max(-(-samples // training.batch_windows), _MIN_STEPS_PER_EPOCH if training.stretch > 1 else 1)
+
+
+@contextmanager
+def training_device() -> Iterator[torch.device]:
+    """Joins the process group when `torchrun` started us."""
+    device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if not distributed.is_torchelastic_launched():
+        yield device
+        return
+    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=4))
+    try:
+        yield device
+    finally:
+        distributed.destroy_process_group()
+
+
+class _Losses(nn.Module):
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        fused = self.network.fusion.fuse(batch.streams)["feature"].split([each.shape[1] for each in batch.resamplings])
+        features = torch.stack([weights @ rows for weights, rows in zip(batch.resamplings, fused, strict=True)])
+        return losses(self.network.boundary.logits(features, batch.step_seconds), batch.labels)
+
+
+class Trainer:
+    def __init__(self, job: Job, device: torch.device) -> None:
+        self.job, self.device, training = job, device, job.training
+        is_shared = distributed.is_initialized()
+        self.rank, self.processes = (distributed.get_rank(), distributed.get_world_size()) if is_shared else (0, 1)
+        if training.batch_windows < self.processes:
+            raise AbnError(
+                f"A batch of {training.batch_windows} cannot feed {self.processes} processes. Raise batch_windows."
+            )
+        self.network = job.network.to(device)
+        self.averaged = copy.deepcopy(self.network) if training.average_weights else self.network
+        self.losses: nn.Module = _Losses(self.network)
+        if is_shared:
+            self.losses = nn.parallel.DistributedDataParallel(self.losses, broadcast_buffers=False)
+        self.optimizer = torch.optim.AdamW(self.network.parameters(), weight_decay=training.weight_decay, fused=True)
+        self.scaler = torch.amp.GradScaler(enabled=device.type == "cuda")
+        self.steps = epoch_steps(len(job.samples), training)
+        self.finished_epochs, self.best_score = 0, -math.inf
+
+    def _parts(self) -> dict[str, Any]:
+        return {"network": self.network, "averaged": self.averaged, "optimizer": self.optimizer, "scaler": self.scaler}
+
+    def resume(self) -> None:
+        path = settled(self.job.output) / STATE_FILE
+        if not path.exists():
+            refuse_existing_model(self.job.output)
+            return
+        state = read_weights_file(path)
+        if state.get("identity") != self.job.identity:
+            raise AbnError(f"{self.job.output} holds a run with other data or settings. Choose another --output.")
+        for name, part in self._parts().items():
+            part.load_state_dict(state[name])
+        self.finished_epochs, self.best_score = state["finished_epochs"], state["best_score"]
+        log.info("Resuming after epoch %d of %d.", self.finished_epochs, self.job.training.epochs)
+
+    def _save_state(self) -> None:
+        state = {name: part.state_dict() for name, part in self._parts().items()}
+        state |= {"identity": self.job.identity, "finished_epochs": self.finished_epochs, "best_score": self.best_score}
+        with atomic_file(self.job.output / STATE_FILE) as scratch:
+            torch.save(state, scratch)
+
+    def _batches(self, epoch: int) -> Iterator[Batch]:
+        """All randomness follows from the seed and the epoch, which is what makes resuming exact."""
+        training, samples = self.job.training, self.job.samples
+        order = np.random.default_rng([training.seed, epoch]).permutation(len(samples))
+        random = np.random.default_rng([training.seed, epoch, self.rank + 1])
+        torch.manual_seed(int(random.integers(2**31)))
+        for indices in np.resize(order, (self.steps, training.batch_windows)):
+            yield collate([samples[index](random) for index in indices[self.rank :: self.processes]], self.device)
+
+    def _step(self, batch: Batch, step: int) -> dict[str, float]:
+        training = self.job.training
+        total_steps, rate = self.steps * training.epochs, training.learning_rate
+        if training.schedule == "cosine":
+            rate *= (
+                min(1, (step + 1) / (_WARM_UP_SHARE * total_steps)) * (1 + math.cos(math.pi * step / total_steps)) / 2
+            )
+        self.optimizer.param_groups[0]["lr"] = rate
+        with torch.autocast(self.device.type, torch.float16, enabled=self.device.type == "cuda"):
+            terms = self.losses(batch)
+        self.optimizer.zero_grad()
+        self.scaler.scale(torch.stack(list(terms.values())).sum()).backward()
+        self.scaler.unscale_(self.optimizer)
+        nn.utils.clip_grad_norm_(self.network.parameters(), _MAX_GRADIENT_NORM)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        if self.averaged is not self.network:
+            with torch.no_grad():
+                weight = 1 / max(1, min(_AVERAGED_SHARE * total_steps, step / 4))
+                for average, current in zip(self.averaged.parameters(), self.network.parameters(), strict=True):
+                    average.lerp_(current, weight)
+        return {name: value.item() for name, value in terms.items()}
+
+    def _train_epoch(self, epoch: int) -> dict[str, float]:
+        self.network.train()
+        means: dict[str, float] = defaultdict(float)
+        console = Console(stderr=True)
+        with Progress(console=console, transient=True, disable=self.rank > 0 or not console.is_terminal) as progress:
+            task = progress.add_task("", total=self.steps)
+            for step, batch in enumerate(self._batches(epoch), start=epoch * self.steps):
+                terms = self._step(batch, step)
+                if not math.isfinite(loss := sum(terms.values())):
+                    raise AbnError(f"The loss became {loss} in epoch {epoch + 1}. Lower training.learning_rate.")
+                for name, value in terms.items():
+                    means[name] += value / self.steps
+                progress.update(task, advance=1, description=f"epoch {epoch + 1}, loss {loss:.3f}")
+        return means
+
+    def _finish_epoch(self, terms: dict[str, float]) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        job = self.job
+        recall = job.validate(self.averaged.eval()) if job.validate else {}
+        if is_best := (score := recall.get("AUC", self.finished_epochs)) > self.best_score:
+            self.best_score = score
+            save_checkpoint(self.averaged, job.config, job.output)
+        self._save_state()
+        with SummaryWriter(str(job.output / "tensorboard")) as writer:
+            for group, values in (("loss", terms), ("validation", recall)):
+                for name, value in values.items():
+                    writer.add_scalar(f"{group}/{name}", value, self.finished_epochs)
+        figures = [f"{name} {value:.3f}" for name, value in terms.items()] + [f"{k} {v:.1f}" for k, v in recall.items()]
+        log.info(
+            "Epoch %d/%d: %s%s", self.finished_epochs, job.training.epochs, ", ".join(figures), " (saved)" * is_best
+        )
+
+    def run(self) -> None:
+        self.resume()
+        if self.rank == 0 and self.finished_epochs == 0:
+            self._save_state()  # claims the folder, so that a kill in the first epoch is resumed too
+        while self.finished_epochs < self.job.training.epochs:
+            terms = self._train_epoch(self.finished_epochs)
+            self.finished_epochs += 1
+            if self.rank == 0:
+                self._finish_epoch(terms)

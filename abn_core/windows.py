@@ -1,0 +1,92 @@
+"""Cuts a video's time into the fixed-length windows that the boundary network reads.
+
+`rescaled` is one window over the whole video. `windows` slide at a fixed step, half overlapping. A `pyramid`
+repeats that at ever longer steps and ends with the whole video, so one network covers seconds and minutes.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from abn_core.config import NetworkConfig
+
+_LEVEL_OVERLAP = 0.75  # a level starts a little below the longest segment that the finer one always holds
+
+
+@dataclass(frozen=True)
+class Window:
+    start_seconds: float
+    step_seconds: float
+    steps: int
+    # A segment is proposed only by the window that owns its middle, so overlapping windows never repeat it.
+    owned_seconds: tuple[float, float] = (-math.inf, math.inf)
+    min_length_seconds: float = 0.0
+
+    @property
+    def end_seconds(self) -> float:
+        return self.start_seconds + self.steps * self.step_seconds
+
+    @property
+    def opens_video(self) -> bool:
+        return self.owned_seconds[0] == -math.inf
+
+    @property
+    def closes_video(self) -> bool:
+        return self.owned_seconds[1] == math.inf
+
+
+def _sliding(duration_seconds: float, step_seconds: float, steps: int, min_length_seconds: float) -> Iterator[Window]:
+    length, index, owned_from = steps * step_seconds, 0, -math.inf
+    while (start := index * length / 2) + length < duration_seconds - 1e-6:
+        yield Window(start, step_seconds, steps, (owned_from, start + 0.75 * length), min_length_seconds)
+        index, owned_from = index + 1, start + 0.75 * length
+    yield Window(max(0, duration_seconds - length), step_seconds, steps, (owned_from, math.inf), min_length_seconds)
+
+
+def plan_levels(duration_seconds: float, network: NetworkConfig) -> list[Iterator[Window]]:
+    """Each level's windows, finest first. With a longest window set, the duration may be infinite."""
+    axis, steps = network.time_axis, network.boundary.window_steps
+    if axis.kind == "windows":
+        return [_sliding(duration_seconds, axis.step_seconds, steps, 0)]
+    levels, step_seconds, min_length = [], axis.step_seconds, 0.0
+    longest = max(axis.max_window_seconds or math.inf, steps * step_seconds) + 1e-6
+    while axis.kind == "pyramid" and steps * step_seconds < min(duration_seconds - 1e-6, longest):
+        levels.append(_sliding(duration_seconds, step_seconds, steps, min_length))
+        min_length = _LEVEL_OVERLAP * min(network.boundary.max_duration_steps, steps / 2) * step_seconds
+        step_seconds *= axis.level_ratio
+    if axis.kind == "rescaled" or duration_seconds <= longest:
+        levels.append(iter([Window(0, duration_seconds / steps, steps, min_length_seconds=min_length)]))
+    return levels
+
+
+def plan_windows(duration_seconds: float, network: NetworkConfig) -> list[Window]:
+    return [window for level in plan_levels(duration_seconds, network) for window in level]
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Where snippets lie in time: snippet i covers [i, i + 1) / rate."""
+
+    snippets: int
+    snippets_per_second: float
+    duration_seconds: float
+
+    def span(self, start_seconds: float, end_seconds: float) -> slice:
+        """The snippets that a segment touches; never none."""
+        first = min(max(0, math.floor(start_seconds * self.snippets_per_second + 1e-6)), self.snippets - 1)
+        return slice(
+            first, max(first + 1, min(self.snippets, math.ceil(end_seconds * self.snippets_per_second - 1e-6)))
+        )
+
+    def resampling(self, window: Window) -> tuple[slice, np.ndarray]:
+        """Snippets and [steps, snippets] weights: means when steps are long, interpolation when they are short."""
+        centres = window.start_seconds + (np.arange(window.steps) + 0.5) * window.step_seconds
+        is_inside = centres <= self.duration_seconds  # the rest is zero padding
+        centres = np.clip(centres * self.snippets_per_second, 0.5, self.snippets - 0.5)[:, None]
+        half = max(1.0, window.step_seconds * self.snippets_per_second) / 2
+        rows = slice(max(0, math.floor(centres[0, 0] - half)), min(self.snippets, math.ceil(centres[-1, 0] + half)))
+        edges = np.arange(rows.start, rows.stop)
+        weights = np.maximum(np.minimum(edges + 1, centres + half) - np.maximum(edges, centres - half), 0)
+        return rows, (weights * (is_inside / weights.sum(axis=1))[:, None]).astype(np.float32)
