@@ -1,0 +1,1 @@
+"""Turns a checkpoint into a Triton model repository, and serves one."""

@@ -1,0 +1,3 @@
+from abn_export.cli import export_main
+
+export_main()
