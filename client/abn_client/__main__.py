@@ -1,0 +1,3 @@
+from abn_client.cli import main
+
+main()

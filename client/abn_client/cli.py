@@ -1,0 +1,219 @@
+"""`abn-client`. Heavy imports wait inside the commands, so that `--help` is instant."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from abn_core.console import new_app, run_app
+from abn_core.errors import AbnError, UsageError
+from abn_core.limits import MAX_TOP_K
+
+if TYPE_CHECKING:
+    from abn_client.model import ModelSource
+    from abn_client.runners.endpoint import ConnectionOptions
+
+app = new_app("Find when actions start and end in video, in this process or through Triton.")
+
+Inputs = Annotated[list[Path], typer.Argument(metavar="INPUT...", help="Video files, or folders of them.")]
+RepositoryPath = Annotated[Path | None, typer.Option(help="A model from `abn-export`. Default: the starter.")]
+Urls = Annotated[list[str] | None, typer.Option(help="A Triton server; repeat it to share the load and fail over.")]
+Profile = Annotated[Literal["fast", "default", "accurate"], typer.Option(help="How much work a second of video gets.")]
+RunnerName = Annotated[Literal["auto", "tensorrt", "onnx", "torch"], typer.Option(help="What runs it without --url.")]
+Labels = Annotated[str | None, typer.Option(help="Comma-separated names, or a file with one a line.")]
+MinScore = Annotated[float | None, typer.Option(min=0, max=1, help="Default: the model's bar for confident.")]
+Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run as a Ray Data job; `local` starts a Ray.")]
+Timeout = Annotated[float, typer.Option(min=0.1, help="Seconds allowed for one request to a server.")]
+SharedMemory = Annotated[bool, typer.Option(help="Pass frames to a local server through shared memory.")]
+Pem = Annotated[Path | None, typer.Option(help="A PEM file, for grpcs:// and https://.")]
+
+
+def _connection(context: typer.Context) -> "ConnectionOptions":
+    from abn_client.runners.endpoint import ConnectionOptions
+
+    given = context.params
+    certificates = (
+        Path(given[name]).absolute() if given[name] else None for name in ("ca_cert", "client_cert", "client_key")
+    )
+    return ConnectionOptions(given.get("timeout", 30), 20, given.get("shared_memory", False), *certificates)  # type: ignore[arg-type]
+
+
+def _source(context: typer.Context) -> "ModelSource":
+    """From the options that the commands share."""
+    from abn_client.model import ModelSource
+
+    given = context.params
+    repository = Path(given["repository"]) if given["repository"] else None
+    return ModelSource(
+        repository,
+        tuple(given["url"] or ()),
+        given["profile"],
+        given["runner"],
+        _connection(context),
+        given.get("preset"),
+    )
+
+
+def _label_names(labels: str | None) -> list[str] | None:
+    import os
+
+    from abn_core.words import read_words
+
+    if labels is None:
+        return None
+    is_file = os.path.isfile(labels) or (labels.lower().endswith((".txt", ".csv")) and "," not in labels)  # noqa: PTH113
+    return read_words(Path(labels)) if is_file else labels.split(",")
+
+
+def _check_lone_input(inputs: list[Path]) -> None:
+    """A mistyped path should not wait for a model to download."""
+    if len(inputs) == 1 and not inputs[0].exists():
+        raise AbnError(f"{inputs[0]} does not exist. Check the path.")
+
+
+@app.command()
+def infer(
+    context: typer.Context,
+    inputs: Inputs,
+    repository: RepositoryPath = None,
+    url: Urls = None,
+    top_k: Annotated[
+        int | None, typer.Option(min=1, max=MAX_TOP_K, help="List this many. JSON and CSV list 100.")
+    ] = None,
+    min_score: MinScore = None,
+    labels: Labels = None,
+    query: Annotated[str | None, typer.Option(help="Rank the segments for this phrase.")] = None,
+    output_format: Annotated[
+        Literal["table", "json", "csv", "vtt", "html"] | None,
+        typer.Option("--format", help="Default: by --output's suffix."),
+    ] = None,
+    output: Annotated[Path | None, typer.Option(help="Saved as each video ends. Running again resumes.")] = None,
+    clips: Annotated[Path | None, typer.Option(metavar="DIR", help="Also cut the listed segments out.")] = None,
+    max_window: Annotated[float | None, typer.Option(min=1, help="Seconds; no proposal is longer.")] = None,
+    duration: Annotated[float | None, typer.Option(min=1e-3, help="For a feature file: its video's seconds.")] = None,
+    feature_rate: Annotated[float | None, typer.Option(min=1e-3, help="For feature files: snippets a second.")] = None,
+    timings: Annotated[bool, typer.Option(help="Print where the time went.")] = False,
+    profile: Profile = "default",
+    runner: RunnerName = "auto",
+    ray: Ray = None,
+    timeout: Timeout = 30,
+    shared_memory: SharedMemory = True,
+    ca_cert: Pem = None,
+    client_cert: Pem = None,
+    client_key: Pem = None,
+) -> None:
+    """Propose, label and list the actions in videos."""
+    _check_lone_input(inputs)
+    from abn_client.inferring import InferOptions, infer_all
+    from abn_client.outputs.formats import FORMATS, Selection
+    from abn_client.pipeline import Request
+
+    if duration and (len(inputs) > 1 or inputs[0].is_dir()):
+        raise UsageError("--duration describes one feature file. For several, give --feature-rate.")
+    suffix = output.suffix[1:].lower() if output else ""
+    options = InferOptions(
+        Request(top_k or 100, _label_names(labels), query, max_window),
+        Selection(min_score, is_count_given=top_k is not None, is_ranking=query is not None),
+        output_format or (suffix if suffix in FORMATS else "table"),
+        output,
+        clips,
+        duration,
+        feature_rate,
+    )
+    raise typer.Exit(0 if infer_all(inputs, _source(context), options, ray, timings) else 1)
+
+
+@app.command()
+def extract(
+    context: typer.Context,
+    inputs: Inputs,
+    output: Annotated[Path, typer.Option(metavar="DIR", help="One file a video. Running again resumes.")],
+    repository: RepositoryPath = None,
+    url: Urls = None,
+    preset: Annotated[str | None, typer.Option(help="Use the extractor of this preset or TOML file.")] = None,
+    profile: Profile = "default",
+    runner: RunnerName = "auto",
+    ray: Ray = None,
+    timeout: Timeout = 30,
+    shared_memory: SharedMemory = True,
+    ca_cert: Pem = None,
+    client_cert: Pem = None,
+    client_key: Pem = None,
+) -> None:
+    """Store the features that `abn-train` learns from."""
+    _check_lone_input(inputs)
+    from abn_client.extracting import extract_all
+
+    raise typer.Exit(0 if extract_all(inputs, _source(context), output, ray) else 1)
+
+
+@app.command()
+def stream(
+    context: typer.Context,
+    source: Annotated[str, typer.Argument(help="`-`, a pipe, a file, or an RTSP or HTTP URL.")],
+    repository: RepositoryPath = None,
+    url: Urls = None,
+    min_score: MinScore = None,
+    labels: Labels = None,
+    max_window: Annotated[
+        float, typer.Option(min=1, max=3600, help="Seconds. Longer finds longer actions, later.")
+    ] = 20,
+    follow: Annotated[
+        float | None, typer.Option(min=0, help="Wait up to this many seconds for a file to grow.")
+    ] = None,
+    reconnect: Annotated[float, typer.Option(min=0, help="Seconds to keep trying a URL that broke off.")] = 30,
+    max_lag: Annotated[
+        float, typer.Option(min=1, max=600, help="Seconds behind at which live footage is skipped.")
+    ] = 30,
+    live: Annotated[bool, typer.Option(help="Skip footage of a pipe or file too, instead of making it wait.")] = False,
+    profile: Profile = "default",
+    runner: RunnerName = "auto",
+    timeout: Timeout = 30,
+    shared_memory: SharedMemory = True,
+    ca_cert: Pem = None,
+    client_cert: Pem = None,
+    client_key: Pem = None,
+) -> None:
+    """Print final proposals as JSON lines while a video is still arriving."""
+    from abn_client.model import Model
+    from abn_client.streaming import stream_lines
+    from abn_client.video.live import LiveOptions, LiveSource
+
+    with Model(_source(context)) as model:
+        footage = LiveSource(source, model.pipeline.extractor, LiveOptions(follow, reconnect, max_lag, live))
+        for line in stream_lines(model.pipeline, footage, max_window, _label_names(labels), min_score):
+            print(json.dumps(line), flush=True)
+
+
+@app.command()
+def status(
+    context: typer.Context,
+    url: Annotated[list[str] | None, typer.Option(help="Default: localhost:8001. May be repeated.")] = None,
+    output_format: Annotated[Literal["table", "json"], typer.Option("--format")] = "table",
+    ca_cert: Pem = None,
+    client_cert: Pem = None,
+    client_key: Pem = None,
+) -> None:
+    """Show what servers have loaded, and how long requests wait there."""
+    from abn_client.status import server_status, status_table
+    from abn_core.console import log
+
+    found, urls = [], url or ["localhost:8001"]
+    for each in urls:
+        try:
+            found.append(server_status(each, _connection(context)))
+        except UsageError:
+            raise
+        except AbnError as error:
+            log.error("%s", error)
+    if found:
+        print(
+            json.dumps(list(map(asdict, found))) if output_format == "json" else "\n\n".join(map(status_table, found))
+        )
+    raise typer.Exit(0 if len(found) == len(urls) else 1)
+
+
+def main() -> None:
+    run_app(app)

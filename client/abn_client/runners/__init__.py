@@ -1,0 +1,1 @@
+"""Ways to run the exported graphs, behind one contract."""

@@ -1,0 +1,163 @@
+"""Runs routes on one or more Triton servers, sharing the load and failing over."""
+
+import itertools
+import json
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
+
+import numpy as np
+
+from abn_client.runners.base import ModelChangedError, Runner, RunnerError
+from abn_client.runners.connections import CONTROL_SECONDS, CallFailedError, Connection, connect
+from abn_client.runners.endpoint import AUTHORIZATION_VARIABLE, ConnectionOptions, Endpoint
+from abn_core.console import log
+from abn_core.repository import Manifest, served_name
+from abn_core.stages import Arrays
+
+_REQUESTS_PER_SERVER = 3
+_BATCH_SNIPPETS = 10  # small, as the server merges requests into the batches that suit it
+_REST_SECONDS = 15.0  # a failed server is asked last for this long
+_FIRST_BACK_OFF_SECONDS, _LAST_BACK_OFF_SECONDS = 0.1, 2.0
+
+T = TypeVar("T")
+
+
+def fetch_assets(connection: Connection, origin: Endpoint, *names: str) -> tuple[Manifest, Arrays]:
+    request = {"request": np.zeros(1, np.uint8)}
+    seconds = CONTROL_SECONDS * (8 if names else 1)
+    assets = connection.infer(served_name("manifest"), request, ["manifest", *names], seconds)
+    return Manifest.parse(json.loads(assets["manifest"].tobytes()), f"The model at {origin}"), assets
+
+
+def _explained(endpoint: Endpoint, error: Exception) -> str:
+    cause = str(error)
+    if served_name("manifest") in cause:
+        return f"{endpoint} serves no ABN model"
+    return f"{endpoint} " + ("refused the connection" if "onnection refused" in cause else f"failed ({cause})")
+
+
+def _failure(failures: dict[Endpoint, Exception]) -> RunnerError:
+    if changed := [error for error in failures.values() if isinstance(error, ModelChangedError)]:
+        return changed[0]
+    causes = "; ".join(itertools.starmap(_explained, failures.items()))
+    if any(isinstance(error, CallFailedError) and error.is_denied for error in failures.values()):
+        return RunnerError(f"Access denied: {causes}. Check {AUTHORIZATION_VARIABLE} and the client certificate.")
+    return RunnerError(f"No server answers: {causes}. Start one with `abn-serve`, or check --url and --timeout.")
+
+
+@contextmanager
+def single_use(endpoint: Endpoint, options: ConnectionOptions) -> Iterator[Connection]:
+    """A connection whose failure is reported at once, without retries."""
+    try:
+        connection = connect(endpoint, options)
+        try:
+            yield connection
+        finally:
+            connection.close()
+    except CallFailedError as error:
+        raise _failure({endpoint: error}) from None
+
+
+def served_manifest(endpoints: Sequence[Endpoint], options: ConnectionOptions) -> Manifest:
+    """From the first server that answers."""
+    errors = []
+    for endpoint in endpoints:
+        try:
+            with single_use(endpoint, options) as connection:
+                return fetch_assets(connection, endpoint)[0]
+        except RunnerError as error:
+            errors.append(error)
+    raise RunnerError(str(errors[0]) + (f" The other {len(errors) - 1} failed too." if len(errors) > 1 else ""))
+
+
+class TritonRunner(Runner):
+    """Keeps to the model that it first saw. Requests are stateless, so any server with that model can take any."""
+
+    def __init__(self, urls: Sequence[str], options: ConnectionOptions) -> None:
+        self.endpoints, self.options = list(dict.fromkeys(Endpoint.parse(url, options) for url in urls)), options
+        self.manifest = served_manifest(self.endpoints, options)
+        self.description, self.batch_snippets = f"Triton at {', '.join(map(str, self.endpoints))}", _BATCH_SNIPPETS
+        self._local, self._turns = threading.local(), itertools.count()
+        self._failed_at: dict[Endpoint, float] = {}
+        super().__init__(_REQUESTS_PER_SERVER * len(self.endpoints))
+
+    def _connections(self) -> dict[Endpoint, Connection]:
+        return self._local.__dict__.setdefault("connections", {})
+
+    def _assets(self, connection: Connection, endpoint: Endpoint, *names: str) -> Arrays:
+        manifest, assets = fetch_assets(connection, endpoint, *names)
+        if manifest.fingerprint != self.manifest.fingerprint:
+            raise ModelChangedError(f"{endpoint} has model {manifest.fingerprint}, not {self.manifest.fingerprint}.")
+        return assets
+
+    def _attempt(self, endpoint: Endpoint, call: Callable[[Connection, Endpoint], T]) -> T:
+        connections = self._connections()
+        try:
+            if endpoint not in connections:
+                connections[endpoint] = connect(endpoint, self.options)
+                self._assets(connections[endpoint], endpoint)
+            return call(connections[endpoint], endpoint)
+        except (CallFailedError, ModelChangedError) as error:
+            if endpoint in connections:
+                connections.pop(endpoint).close(is_healthy=isinstance(error, ModelChangedError))
+            raise
+
+    def _in_order(self) -> list[Endpoint]:
+        turn, now = next(self._turns) % len(self.endpoints), time.monotonic()
+        rotated = self.endpoints[turn:] + self.endpoints[:turn]
+        return sorted(rotated, key=lambda each: now - self._failed_at.get(each, -np.inf) < _REST_SECONDS)
+
+    def _with_failover(self, call: Callable[[Connection, Endpoint], T]) -> T:
+        give_up_at, back_off_seconds = np.inf, _FIRST_BACK_OFF_SECONDS
+        while True:
+            failures: dict[Endpoint, Exception] = {}
+            for endpoint in self._in_order():
+                try:
+                    result = self._attempt(endpoint, call)
+                except (CallFailedError, ModelChangedError) as error:
+                    failures[endpoint], now = error, time.monotonic()
+                    give_up_at = min(give_up_at, now + self.options.retry_seconds)
+                    if endpoint not in self._failed_at and not self.closing.is_set():
+                        log.warning(
+                            "%s",
+                            error if isinstance(error, RunnerError) else f"{_explained(endpoint, error)}; trying on.",
+                        )
+                    self._failed_at[endpoint] = now
+                else:
+                    self._failed_at.pop(endpoint, None)
+                    return result
+            is_final = all(not isinstance(error, CallFailedError) or error.is_denied for error in failures.values())
+            if (
+                is_final
+                or time.monotonic() > give_up_at
+                or self.closing.wait(back_off_seconds * random.uniform(0.5, 1))
+            ):
+                raise _failure(failures)
+            back_off_seconds = min(2 * back_off_seconds, _LAST_BACK_OFF_SECONDS)
+
+    def _execute(self, route: str, inputs: Arrays, outputs: Sequence[str]) -> Arrays:
+        wanted = [*outputs, *(stage.fingerprint.name for stage in self.manifest.route(route))]
+
+        def call(connection: Connection, endpoint: Endpoint) -> Arrays:
+            with self.timings.measure(f"{route} requests"):
+                answer = connection.infer(served_name(route), inputs, wanted, self.options.timeout_seconds)
+            self._check_fingerprints(answer, str(endpoint))
+            return {name: answer[name] for name in outputs}
+
+        return self._with_failover(call)
+
+    def asset(self, name: str) -> bytes:
+        try:
+            return self._with_failover(lambda connection, endpoint: self._assets(connection, endpoint, name))[
+                name
+            ].tobytes()
+        finally:
+            self._leave_thread()
+
+    def _leave_thread(self) -> None:
+        while self._connections():
+            self._connections().popitem()[1].close()

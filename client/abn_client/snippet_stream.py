@@ -1,0 +1,85 @@
+"""Sends a video's snippets through a runner in batches, while the next ones are being decoded."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from abn_client.runners.base import Runner
+from abn_client.video.snippets import Group
+from abn_core.stages import Arrays
+
+_STILL_BLOCK_PIXELS = 8
+_MAX_GROUPS_PER_ANSWER = 64  # bounds the wait for results while nothing moves
+
+
+@dataclass
+class _Batch:
+    groups: list[Group] = field(default_factory=list)
+    # For each group of the video: the item that answers it (-1 is the last batch's last), and its real snippets.
+    uses: list[tuple[int, int]] = field(default_factory=list)
+
+
+def _is_unchanged(group: Group, reference: Group, threshold: float) -> bool:
+    if threshold == 0:
+        return all(np.array_equal(array, reference.inputs[name]) for name, array in group.inputs.items())
+    side = group.inputs["frames"].shape[2] // _STILL_BLOCK_PIXELS
+    edge = side * _STILL_BLOCK_PIXELS
+    now, then = (each.inputs["frames"][:, :, :edge, :edge, 1] for each in (group, reference))
+    change = (now.astype(np.int16) - then).reshape(-1, side, _STILL_BLOCK_PIXELS, side, _STILL_BLOCK_PIXELS)
+    return bool(np.abs(change.sum(axis=(2, 4))).max() <= threshold * _STILL_BLOCK_PIXELS**2)
+
+
+def _batches(groups: Iterable[Group], size: int, still_threshold: float) -> Iterator[_Batch]:
+    batch, reference = _Batch(), None
+    for group in groups:
+        if reference is None or not _is_unchanged(group, reference, still_threshold):
+            reference = group
+            batch.groups.append(group)
+        batch.uses.append((len(batch.groups) - 1, group.snippets))
+        if len(batch.groups) == size or len(batch.uses) >= min(_MAX_GROUPS_PER_ANSWER, 4 * size):
+            yield batch
+            batch = _Batch()
+    if batch.uses:
+        yield batch
+
+
+def stream_snippets(runner: Runner, groups: Iterable[Group], outputs: Sequence[str]) -> Iterator[Arrays]:
+    """Yields `outputs` for runs of snippets, in order, with a bounded number of batches in flight."""
+    manifest = runner.manifest
+    assert manifest.config.extractor
+    size = -(-runner.batch_snippets // manifest.config.extractor.group_snippets)
+    batches = _batches(groups, min(size, manifest.stages["backbone"].max_batch), manifest.still_threshold)
+    in_flight: deque[tuple[Future[Arrays] | None, list[tuple[int, int]]]] = deque()
+    last_item: Arrays = {}
+
+    def collect() -> Arrays:
+        nonlocal last_item
+        future, uses = in_flight.popleft()
+        answer = future.result() if future else {}
+        items = [last_item if index < 0 else {name: answer[name][index] for name in outputs} for index, _ in uses]
+        last_item = items[-1]
+        return {
+            name: np.concatenate([item[name][:count] for item, (_, count) in zip(items, uses, strict=True)])
+            for name in outputs
+        }
+
+    try:
+        while True:
+            with runner.timings.measure("decoding"):
+                batch = next(batches, None)
+            if batch is None:
+                break
+            names = batch.groups[0].inputs if batch.groups else ()
+            inputs = {name: np.stack([group.inputs[name] for group in batch.groups]) for name in names}
+            in_flight.append((runner.submit("snippets", inputs, outputs) if inputs else None, batch.uses))
+            while in_flight and (len(in_flight) > runner.workers or not in_flight[0][0] or in_flight[0][0].done()):
+                yield collect()
+        while in_flight:
+            yield collect()
+    finally:
+        for future, _ in in_flight:
+            if future:
+                future.cancel()

@@ -1,0 +1,1 @@
+"""Decoding: from a file or a live source to snippets of frames."""

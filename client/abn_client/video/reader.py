@@ -1,0 +1,155 @@
+"""Decodes a video into frames stamped with the seconds that a player shows."""
+
+import heapq
+import math
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import av
+from av.container import InputContainer
+from av.format import Flags
+
+from abn_client.video.container import check_duration, is_cut_short, open_container, open_file, video_stream
+from abn_core.errors import AbnError
+
+_REORDER_PACKETS = 17  # H.264 and HEVC hold back at most 16 frames
+_CLOCK_JUMP_SECONDS = 10.0  # in broadcast formats a longer step is a new clock, not a pause
+_SKIPPING_CODECS = ("h264", "hevc")
+
+SpanFilter = Callable[[float, float], bool]
+
+
+@dataclass(frozen=True)
+class ShownFrame:
+    """A frame that is on screen from `start_seconds` until `end_seconds`."""
+
+    frame: av.VideoFrame
+    start_seconds: float
+    end_seconds: float
+    is_last: bool
+
+
+class VideoReader:
+    def __init__(self, container: InputContainer, name: str, file: BinaryIO | None = None) -> None:
+        self.container, self.name, self._file = container, name, file
+        self.stream = video_stream(container, name)
+        self.stream.thread_type = "AUTO"
+        self.stream.codec_context.options = {"err_detect": "crccheck"}
+        self.origin_seconds = (container.start_time or 0) / av.time_base
+        self.stated_seconds = container.duration / av.time_base if container.duration else None
+        self.duration_seconds = 0.0  # measured, and final once the frames have run out
+        self.damage: str | None = None
+        self._tick_seconds = float(self.stream.time_base or 0)
+        self._frame_seconds = 1 / float(self.stream.guessed_rate or 25)
+        # AVI stores only decoding order, and bare streams store no time at all.
+        self._is_timed_by_order = container.format.name == "avi" or bool(
+            container.format.flags & Flags.no_timestamps.value
+        )
+        self._packet_seconds: list[float] = []
+        if file is not None and len(index := self.stream.index_entries):
+            check_duration((index[len(index) - 1].timestamp - index[0].timestamp) * self._tick_seconds, name)
+
+    def _note_damage(self, cause: str) -> None:
+        if self.damage is None:
+            self.damage = f"{self.name} {cause} near {self.duration_seconds:.1f} s"
+
+    def _packets(self) -> Iterator[av.Packet]:
+        """Packets from the first key frame on, on one unbroken clock."""
+        may_jump = bool(self.container.format.flags & Flags.ts_discont.value)
+        has_started, shift, last_dts, step = False, 0, None, 0
+        try:
+            for packet in self.container.demux(self.stream):
+                has_started = has_started or packet.is_keyframe
+                if not packet.size or not has_started:
+                    continue
+                if may_jump and packet.dts is not None:
+                    if last_dts is not None:
+                        gap = packet.dts + shift - last_dts
+                        if 0 <= gap * self._tick_seconds <= _CLOCK_JUMP_SECONDS:
+                            step = gap
+                        else:
+                            shift += step - gap
+                    last_dts = packet.dts = packet.dts + shift
+                    packet.pts = None if packet.pts is None else packet.pts + shift
+                yield packet
+        except (av.FFmpegError, OSError):
+            self._note_damage("is damaged and could not be read on")
+
+    def _packets_with_need(self, is_wanted: SpanFilter | None) -> Iterator[tuple[av.Packet, bool]]:
+        """Looks ahead to learn how long each packet's frame stays on screen, and so whether anyone sees it."""
+        if is_wanted is None or self._is_timed_by_order or self.stream.codec_context.name not in _SKIPPING_CODECS:
+            yield from ((packet, True) for packet in self._packets())
+            return
+        waiting: deque[av.Packet] = deque()
+        nearby_pts: deque[int] = deque(maxlen=2 * _REORDER_PACKETS)
+        for upcoming in self._packets():
+            waiting.append(upcoming)
+            if upcoming.pts is not None:
+                nearby_pts.append(upcoming.pts)
+            if len(waiting) > _REORDER_PACKETS:
+                packet = waiting.popleft()
+                if packet.pts is None:
+                    yield packet, True
+                    continue
+                following = min((pts for pts in nearby_pts if pts > packet.pts), default=math.inf)
+                yield packet, following == math.inf or is_wanted(self._seconds(packet.pts), self._seconds(following))
+        yield from ((packet, True) for packet in waiting)
+
+    def _seconds(self, ticks: float) -> float:
+        return ticks * self._tick_seconds - self.origin_seconds
+
+    def _decode(self, packet: av.Packet | None) -> list[av.VideoFrame]:
+        try:
+            return self.stream.codec_context.decode(packet)
+        except av.FFmpegError:
+            self._note_damage("is damaged")
+            return []
+
+    def _decoded(self, is_wanted: SpanFilter | None) -> Iterator[av.VideoFrame]:
+        for packet, is_needed in self._packets_with_need(is_wanted):
+            self.stream.codec_context.skip_frame = "DEFAULT" if is_needed else "NONREF"
+            if self._is_timed_by_order and packet.dts is not None:
+                heapq.heappush(self._packet_seconds, self._seconds(packet.dts))
+            if packet.is_corrupt:
+                self._note_damage("is damaged")
+            yield from self._decode(packet)
+        yield from self._decode(None)
+
+    def _start_seconds(self, frame: av.VideoFrame) -> float:
+        if self._is_timed_by_order:
+            return heapq.heappop(self._packet_seconds) if self._packet_seconds else self.duration_seconds
+        return self.duration_seconds if frame.pts is None else self._seconds(frame.pts)
+
+    def frames(self, is_wanted: SpanFilter | None = None) -> Iterator[ShownFrame]:
+        """Frames in display order. Those that `is_wanted` rejects and no other refers to are never decoded."""
+        held, held_seconds, count = None, 0.0, 0
+        for frame in self._decoded(is_wanted):
+            start_seconds = max(self._start_seconds(frame), held_seconds)
+            if self._file is not None:
+                check_duration(start_seconds, self.name)
+            if frame.is_corrupt:
+                self._note_damage("is damaged")
+            self.duration_seconds = start_seconds + (frame.duration * self._tick_seconds or self._frame_seconds)
+            if held is not None:
+                yield ShownFrame(held, held_seconds, start_seconds, is_last=False)
+            held, held_seconds, count = frame, start_seconds, count + 1
+        if self._file is not None and is_cut_short(self._file, self.container, self.stream):
+            self.damage = f"{self.name} is cut short: it stops at {self.duration_seconds:.1f} s"
+        if held is None:
+            raise AbnError(f"{self.name} has no frame that can be decoded. It is damaged or cut short; copy it again.")
+        if count == 1 and self.damage is None and self._file is not None:
+            raise AbnError(f"{self.name} is a still image (one frame). Give a video.")
+        check_duration(self.duration_seconds if self._file is not None else 0, self.name)
+        yield ShownFrame(held, held_seconds, self.duration_seconds, is_last=True)
+
+
+@contextmanager
+def open_video(path: Path) -> Iterator[VideoReader]:
+    with ExitStack() as stack:
+        file = stack.enter_context(open_file(path))
+        container = stack.enter_context(open_container(file, str(path)))
+        yield VideoReader(container, str(path), file)
