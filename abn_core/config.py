@@ -180,7 +180,8 @@ class TimeAxis(Settings):
 class Decoding(Settings):
     candidates: Literal["peaks", "all"] = "peaks"
     boundary_power: Annotated[float, Field(ge=0)] = 1.0
-    confidence_power: Positive = 0.5
+    regression_power: Annotated[float, Field(ge=0)] = 0.5
+    classification_power: Annotated[float, Field(ge=0)] = 0.5
     suppression: Literal["soft", "hard"] = "soft"
     alpha: Positive = 0.4
     low_iou: Share = 0.5

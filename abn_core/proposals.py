@@ -72,7 +72,8 @@ def decode_window(maps: Arrays, window: Window, duration_seconds: float, decodin
     keep &= (window.owned_seconds[0] <= middles) & (middles < window.owned_seconds[1])
     first, last, lengths, segments = first[keep], last[keep], lengths[keep], segments[keep]
     scores = (start_scores[first] * end_scores[last]).astype(np.float64) ** decoding.boundary_power
-    scores *= confidence[:, lengths - 1, first].prod(axis=0, dtype=np.float64) ** decoding.confidence_power
+    regression, classification = confidence[:, lengths - 1, first].astype(np.float64)
+    scores *= regression**decoding.regression_power * classification**decoding.classification_power
     chosen = np.arange(len(scores))
     if decoding.candidates == "all" and not (window.opens_video and window.closes_video):
         chosen = np.argsort(-scores, kind="stable")[: _CANDIDATES_PER_STEP * steps]
@@ -93,8 +94,8 @@ def window_maps(
             weights @ features[rows.start - dropped : rows.stop - dropped]
             for rows, weights in map(timeline.resampling, batch)
         ]
-        steps_seconds = np.array([[window.step_seconds] for window in batch], np.float32)
-        outputs = boundary({"features": np.stack(resampled).astype(np.float32), "step_seconds": steps_seconds})
+        time_scale = np.array([window.time_scale for window in batch], np.float32)
+        outputs = boundary({"features": np.stack(resampled).astype(np.float32), "time_scale": time_scale})
         for index, window in enumerate(batch):
             yield window, {name: array[index] for name, array in outputs.items()}
 

@@ -133,13 +133,13 @@ def _boundary_stage(network: NetworkConfig, widths: MeasuredWidths) -> StageSpec
     steps = network.boundary.window_steps
     tensors = _tensors(
         features=(steps, widths.feature),
-        step_seconds=(1,),
+        time_scale=(2,),  # seconds: of one step, and of the video
         start=(steps,),
         end=(steps,),
         confidence=(2, network.boundary.max_duration_steps, steps),
         class_logits=(steps, len(network.classes)),
     )
-    inputs = ["features", "step_seconds"] if network.boundary.kind == "context" else ["features"]
+    inputs = ["features", "time_scale"] if network.boundary.kind == "context" else ["features"]
     outputs = ["start", "end", "confidence"] + (["class_logits"] if network.classes else [])
     return _stage("boundary", tensors, inputs, outputs, BOUNDARY_BATCH)
 

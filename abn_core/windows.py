@@ -6,7 +6,7 @@ repeats that at ever longer steps and ends with the whole video, so one network 
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -23,6 +23,11 @@ class Window:
     # A segment is proposed only by the window that owns its middle, so overlapping windows never repeat it.
     owned_seconds: tuple[float, float] = (-math.inf, math.inf)
     min_length_seconds: float = 0.0
+    video_seconds: float = 0.0  # counted up to the longest window, so that a live source knows it in time
+
+    @property
+    def time_scale(self) -> tuple[float, float]:
+        return self.step_seconds, max(self.video_seconds, self.steps * self.step_seconds)
 
     @property
     def end_seconds(self) -> float:
@@ -37,23 +42,26 @@ class Window:
         return self.owned_seconds[1] == math.inf
 
 
-def _sliding(duration_seconds: float, step_seconds: float, steps: int, min_length_seconds: float) -> Iterator[Window]:
-    length, index, owned_from = steps * step_seconds, 0, -math.inf
+def _sliding(first: Window, duration_seconds: float) -> Iterator[Window]:
+    length, index, owned_from = first.end_seconds, 0, -math.inf
     while (start := index * length / 2) + length < duration_seconds - 1e-6:
-        yield Window(start, step_seconds, steps, (owned_from, start + 0.75 * length), min_length_seconds)
+        yield replace(first, start_seconds=start, owned_seconds=(owned_from, start + 0.75 * length))
         index, owned_from = index + 1, start + 0.75 * length
-    yield Window(max(0, duration_seconds - length), step_seconds, steps, (owned_from, math.inf), min_length_seconds)
+    yield replace(first, start_seconds=max(0, duration_seconds - length), owned_seconds=(owned_from, math.inf))
 
 
 def plan_levels(duration_seconds: float, network: NetworkConfig) -> list[Iterator[Window]]:
     """Each level's windows, finest first. With a longest window set, the duration may be infinite."""
     axis, steps = network.time_axis, network.boundary.window_steps
     if axis.kind == "windows":
-        return [_sliding(duration_seconds, axis.step_seconds, steps, 0)]
+        return [_sliding(Window(0, axis.step_seconds, steps), duration_seconds)]
     levels, step_seconds, min_length = [], axis.step_seconds, 0.0
     longest = max(axis.max_window_seconds or math.inf, steps * step_seconds) + 1e-6
     while axis.kind == "pyramid" and steps * step_seconds < min(duration_seconds - 1e-6, longest):
-        levels.append(_sliding(duration_seconds, step_seconds, steps, min_length))
+        first = Window(
+            0, step_seconds, steps, min_length_seconds=min_length, video_seconds=min(duration_seconds, longest)
+        )
+        levels.append(_sliding(first, duration_seconds))
         min_length = _LEVEL_OVERLAP * min(network.boundary.max_duration_steps, steps / 2) * step_seconds
         step_seconds *= axis.level_ratio
     if axis.kind == "rescaled" or duration_seconds <= longest:

@@ -97,16 +97,16 @@ class Annotations:
 
     def under_class(self, node_name: str) -> "Annotations":
         """The videos whose actions all lie under one node of the class tree."""
-        try:
-            nodes = {node["nodeId"]: node for node in self.taxonomy}
-            chosen = {key for key, node in nodes.items() if node["nodeName"].lower() == tidy(node_name).lower()}
-            while children := {key for key, node in nodes.items() if node["parentId"] in chosen} - chosen:
+        try:  # not keyed by id, as ActivityNet's own tree uses one id twice
+            nodes = [(node["nodeId"], node["parentId"], tidy(node["nodeName"])) for node in self.taxonomy]
+            chosen = {node for node in nodes if node[2].lower() == tidy(node_name).lower()}
+            while children := {node for node in nodes if node[1] in {each[0] for each in chosen}} - chosen:
                 chosen |= children
         except (KeyError, TypeError, AttributeError):
             raise AbnError(f"{self.path}: each taxonomy entry needs nodeId, nodeName and parentId.") from None
         if not chosen:
             raise AbnError(f"{self.path} has no class {node_name!r} in its taxonomy. Check the spelling.")
-        names = {tidy(nodes[key]["nodeName"]) for key in chosen}
+        names = {name for _, _, name in chosen}
         videos = {key: truth for key, truth in self.videos.items() if truth.labels and names.issuperset(truth.labels)}
         log.info("%d of %d videos lie under %r.", len(videos), len(self.videos), node_name)
         return Annotations(self.path, videos, self.taxonomy)

@@ -32,6 +32,8 @@ _Row = tuple[int, list[str]]
 def _rows(text: str, delimiter: str) -> Iterator[_Row]:
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
     for row in reader:
+        if any(cell.count(delimiter) > 1 and "\n" in cell for cell in row):
+            raise csv.Error(f"one cell holds whole rows, up to row {reader.line_num}")
         cells = [tidy(cell) for cell in row]
         if any(cells):
             yield reader.line_num, cells
@@ -86,7 +88,7 @@ class _Times:
         self._marks = self._marks or {",": {"."}, ";": {","}}.get(delimiter, set())
 
     def seconds(self, cell: str, where: str) -> float:
-        text = re.sub(r"[ ']|(?<=\d) ?(s|secs?|seconds)$", "", cell.lower()).replace("\u2212", "-")
+        text = re.sub(r"(?<=\d) ?(s|secs?|seconds)$|[ ']", "", cell.lower()).replace("\u2212", "-")
         if clock := _CLOCK.fullmatch(text):
             hours, minutes, seconds = clock.groups()
             return 3600 * int(hours or 0) + 60 * int(minutes) + float(seconds.replace(",", "."))

@@ -32,9 +32,9 @@ class SetEncoder(nn.Module):
         query, key, value = split.permute(2, 0, 3, 1, 4).unbind(dim=0)
         logits = query @ key.transpose(2, 3) / math.sqrt(width // self.heads)
         weights = (logits + (mask[:, None, None] - 1) * _MASKED).softmax(dim=-1)
-        mixed = (self.dropout(weights) @ value).transpose(1, 2).reshape(-1, slots, width)
+        mixed = (weights @ value).transpose(1, 2).reshape(-1, slots, width)
         tokens = self.norm1(tokens + self.dropout(self.out_proj(mixed)))
-        tokens = self.norm2(tokens + self.dropout(self.linear2(self.dropout(F.relu(self.linear1(tokens))))))
+        tokens = self.norm2(tokens + self.dropout(self.linear2(F.relu(self.linear1(tokens)))))
         share = (mask / mask.sum(dim=1, keepdim=True).clamp(min=1))[..., None]
         return (tokens * share).sum(dim=1), (weights.mean(dim=1) * share).sum(dim=1) * mask
 

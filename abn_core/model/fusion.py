@@ -4,12 +4,16 @@ With `sketch_width`, appearance first goes through a fixed random projection. Th
 snippets, so the sketches travel on beside the fused feature for the boundary network to compare over time.
 """
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor, nn
 
-from abn_core.config import NetworkConfig
 from abn_core.model.attention import SetEncoder, adaptive_mask
 from abn_core.model.boundary import FeatureLayout
+
+if TYPE_CHECKING:  # benchmarks/gpu_check.py runs this module without pydantic
+    from abn_core.config import NetworkConfig
 
 Streams = dict[str, Tensor]
 
@@ -53,7 +57,7 @@ class Standardiser(nn.Module):
 class Fusion(nn.Module):
     vocabulary: Tensor
 
-    def __init__(self, network: NetworkConfig) -> None:
+    def __init__(self, network: "NetworkConfig") -> None:
         super().__init__()
         self.config, self.inputs, self.stream_names = network.fusion, network.inputs, network.stream_names
         config = network.fusion
@@ -96,7 +100,7 @@ class Fusion(nn.Module):
             slice(content_end + i * sketch_width, content_end + (i + 1) * sketch_width) for i in range(len(self.seen))
         ]
         motion = [slice(fused_width, fused_width + self.inputs.motion)] if self.inputs.motion else []
-        return FeatureLayout(compared[-1].stop, slice(0, content_end), (*compared, *motion))
+        return FeatureLayout(compared[-1].stop, slice(0, content_end), (*compared, *motion), *motion)
 
     def prepare(self, streams: Streams) -> Streams:
         """The frozen first half, which training does once a video."""

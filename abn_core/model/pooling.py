@@ -1,17 +1,21 @@
 """From a feature map and candidate boxes to the environment and agent features."""
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor
 
-from abn_core.config import DetectorConfig
 from abn_core.model.tensors import constant, take_rows
+
+if TYPE_CHECKING:  # benchmarks/gpu_check.py runs this module without pydantic
+    from abn_core.config import DetectorConfig
 
 ROI_BINS = 7
 _SAMPLES_PER_BIN = 2
 _GROWTH_X, _GROWTH_Y = 0.2, 0.1
 
 
-def select_agents(boxes: Tensor, scores: Tensor, config: DetectorConfig) -> tuple[Tensor, Tensor]:
+def select_agents(boxes: Tensor, scores: Tensor, config: "DetectorConfig") -> tuple[Tensor, Tensor]:
     """The largest confident boxes, largest first. An empty slot has a zero box and a zero score."""
     size = boxes[..., 2:] - boxes[..., :2]
     confident = (scores > config.min_score).float()

@@ -1,15 +1,19 @@
 """Makes untrimmed videos out of trimmed clips, and disguises real ones, all in feature space."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from abn_core.model.fusion import Streams
-from abn_core.model.motion import MIRRORED_CHANNELS
+from abn_core.model.motion import MIRRORED_CHANNELS, REVERSED_CHANNELS, SPEED_CHANNELS
 from abn_core.model.network import Network
+
+T = TypeVar("T")
 
 _APPEARANCE_STREAMS = ("environment", "agents")
 _QUIET_SHARE, _ABRUPT_SHARE = 0.03, 0.01
@@ -24,12 +28,17 @@ class Footage:
         return len(self.streams["environment"])
 
 
-def _log_uniform(random: np.random.Generator, low: float, high: float) -> float:
+def log_uniform(random: np.random.Generator, low: float, high: float) -> float:
     return float(np.exp(random.uniform(np.log(low), np.log(high))))
 
 
-def _any_of(sources: Sequence[Streams], random: np.random.Generator) -> Streams:
-    return sources[int(random.integers(len(sources)))]
+def any_of(choices: Sequence[T], random: np.random.Generator) -> T:
+    return choices[int(random.integers(len(choices)))]
+
+
+def _smoothed(rows: np.ndarray, reach: float) -> np.ndarray:
+    nearness = np.exp(-(((np.arange(len(rows))[:, None] - np.arange(len(rows))) / reach) ** 2))
+    return nearness / nearness.sum(axis=1, keepdims=True) @ rows
 
 
 class Composer:
@@ -37,7 +46,7 @@ class Composer:
 
     def __init__(self, network: Network, clips: Sequence[Streams], scenes: Sequence[Streams]) -> None:
         assert network.config.fusion
-        self._clips, self._scenes, self._cut = clips, scenes, network.config.fusion.sketch_width
+        self._clips, self._cut = clips, network.config.fusion.sketch_width
         self._standardisers = {name: network.fusion.standardisers[name] for name in _APPEARANCE_STREAMS}
         motion = torch.cat([each["environment"][:, self._cut :] for each in scenes])
         motion = motion[motion.mean(dim=1).argsort()]
@@ -50,18 +59,18 @@ class Composer:
             motion[-1 - int(len(motion) * _ABRUPT_SHARE) :],
         )
 
-    def _played(self, source: Streams, snippets: int, random: np.random.Generator) -> Streams:
+    def played(self, source: Streams, snippets: int, random: np.random.Generator) -> Streams:
         """Forwards and backwards for as long as needed, so that there is never a cut."""
         period = max(1, 2 * len(source["environment"]) - 2)
         phase = (random.integers(period) + np.arange(snippets)) % period
         return {name: value[np.minimum(phase, period - phase)] for name, value in source.items()}
 
-    def _still(
+    def _held(
         self, source: Streams, row: int, snippets: int, offset: Tensor | None, random: np.random.Generator
     ) -> Streams:
         """One moment held under sensor noise. With `offset`, the people have left, which changes its look."""
         held = {name: value[[row] * snippets] for name, value in source.items()}
-        noise, share = _log_uniform(random, 0.01, 0.25), random.random()
+        noise, share = log_uniform(random, 0.01, 0.25), random.random()
         quiet = self._quiet[random.integers(len(self._quiet), size=1 if random.random() < 0.5 else snippets)]
         quiet = torch.lerp(self._no_motion, quiet, share if random.random() < 0.8 else 0.0)
         for name in _APPEARANCE_STREAMS:
@@ -72,33 +81,41 @@ class Composer:
             held["agent_scores"] *= 0
         return held
 
-    def nothing_happens(self, snippets: int, random: np.random.Generator) -> Footage:
-        source = _any_of(self._scenes, random)
+    def still(self, source: Streams, snippets: int, _: float, random: np.random.Generator) -> Footage:
         offset = 0.5 * torch.randn(self._cut) if random.random() < 0.7 else None
         return Footage(
-            self._still(source, int(random.integers(len(source["environment"]))), snippets, offset, random),
+            self._held(source, int(random.integers(len(source["environment"]))), snippets, offset, random),
             np.zeros((0, 2)),
         )
 
-    def spliced(self, snippets: int, random: np.random.Generator) -> Footage:
+    def _visit(self, action: Streams, random: np.random.Generator) -> Streams:
+        """Each visitor looks different, moves about, rests at times, and is not always detected."""
+        snippets = len(action["environment"])
+        for first, last in itertools.pairwise(
+            [0, *np.sort(random.integers(snippets, size=random.integers(5))), snippets]
+        ):
+            look, calm = random.uniform(0.15, 0.5) * torch.randn(self._cut), random.uniform(0, 0.8) ** 2
+            for name in _APPEARANCE_STREAMS:
+                action[name][first:last, ..., : self._cut] += look
+                action[name][first:last, ..., self._cut :].lerp_(self._no_motion, calm)
+            action["agent_scores"][first:last] *= random.random() > 0.15
+        return action
+
+    def spliced(self, source: Streams, snippets: int, typical: float, random: np.random.Generator) -> Footage:
         """Actions that start and stop in one scene, people who come and go, or an edited sequence of scenes."""
-        style = random.choice(["pauses", "visits", "edited"], p=[0.35, 0.4, 0.25])
-        typical = _log_uniform(random, max(4, snippets / 10), max(5, snippets / 1.5))
-        pause, offset = typical * _log_uniform(random, 0.15, 2), random.uniform(0.3, 0.9) * torch.randn(self._cut)
-        source = _any_of(self._clips, random)
+        style = random.choice(["pauses", "visits", "edited"], p=[0.25, 0.55, 0.2])
+        pause, offset = typical * log_uniform(random, 0.15, 2), random.uniform(0.3, 0.9) * torch.randn(self._cut)
         parts: list[Streams] = []
-        segments, at, room = [], 0, self._still(source, 0, 1, offset, random)
+        segments, at, room = [], 0, self._held(source, 0, 1, offset, random)
         while at < 2 * snippets:
-            source = _any_of(self._clips, random) if style == "edited" else source
-            action = self._played(source, max(3, round(typical * random.lognormal(0, 0.4))), random)
+            source = any_of(self._clips, random) if style == "edited" else source
+            action = self.played(source, max(3, round(typical * random.lognormal(0, 0.4))), random)
             segments.append((at, at + len(action["environment"])))
             rest = max(2, round(pause * random.lognormal(0, 0.4)))
             if style == "visits":
-                for name in _APPEARANCE_STREAMS:  # each visitor looks different
-                    action[name][..., : self._cut] += 0.3 * torch.randn(self._cut)
-                parts += [action, self._still(room, 0, rest, torch.zeros(self._cut), random)]
+                parts += [self._visit(action, random), self._held(room, 0, rest, torch.zeros(self._cut), random)]
             elif style == "pauses" or random.random() < 0.4:
-                parts += [action, self._still(action, -1, rest, None, random)]
+                parts += [action, self._held(action, -1, rest, None, random)]
             else:
                 parts += [action]
             if style == "edited":
@@ -108,12 +125,41 @@ class Composer:
         streams = {name: torch.cat([part[name] for part in parts])[first : first + snippets] for name in parts[0]}
         return Footage(streams, np.clip(np.array(segments, float) - first, 0, snippets))
 
-    def disguised(self, streams: Streams, random: np.random.Generator) -> Streams:
-        """The same changes over time in another-looking scene, so that the network cannot lean on knowing a room."""
+    def burst(self, source: Streams, snippets: int, typical_snippets: float, random: np.random.Generator) -> Footage:
+        """A clip whose strongest motion is labelled as its action."""
+        streams, length = self.played(source, snippets, random), min(0.85 * typical_snippets, 0.8 * snippets)
+        speed = streams["environment"][:, self._cut :][:, SPEED_CHANNELS].mean(dim=1).exp().numpy()
+        middle = _smoothed(speed, length / 3).argmax() + 0.5 + length * random.normal(0, 0.12)
+        return Footage(streams, np.array([[middle - length / 2, middle + length / 2]]))
+
+    def phases(self, source: Streams, snippets: int, typical_snippets: float, random: np.random.Generator) -> Footage:
+        """One scene, labelled as back-to-back actions that meet where it changes most."""
+        streams = self.played(source, snippets, random)
+        change = np.diff(_smoothed(streams["environment"].numpy(), max(1.0, typical_snippets / 7)), axis=0) ** 2
+        parts = (change[:, : self._cut].mean(axis=1), change[:, self._cut :].mean(axis=1))
+        novelty = np.pad(
+            sum(np.sqrt(each / (each.mean() + 1e-9)) for each in parts) * random.lognormal(0, 0.08, snippets - 1), 1
+        )
+        peaks = 1 + np.flatnonzero((novelty[1:-1] > novelty[:-2]) & (novelty[1:-1] >= novelty[2:]))
+        edges = [0, snippets]
+        for peak in peaks[np.argsort(-novelty[peaks] * random.lognormal(0, 0.2, len(peaks)))]:
+            if np.abs(np.subtract(edges, peak)).min() > 0.6 * typical_snippets * random.lognormal(0, 0.4):
+                edges.append(peak)
+        edges.sort()
+        return Footage(streams, np.c_[edges[:-1], edges[1:]].astype(float))
+
+    def reversed(self, streams: Streams) -> Streams:
+        streams = {name: value.flip(0) for name, value in streams.items()}
+        for name in _APPEARANCE_STREAMS:
+            streams[name][..., self._cut :] = streams[name][..., self._cut :][..., REVERSED_CHANNELS]
+        return streams
+
+    def varied(self, streams: Streams, is_foreign: bool, random: np.random.Generator) -> Streams:
+        """`is_foreign` keeps every change over time but makes the scene one that the network cannot know."""
         cut, streams = self._cut, {name: value.clone() for name, value in streams.items()}
-        is_foreign, is_mirrored = random.random() < 0.7, random.random() < 0.5
+        is_mirrored = random.random() < 0.5
         order, signs = torch.randperm(cut), torch.randn(cut).sign()
-        gain, speed = _log_uniform(random, 0.7, 1.4), random.normal(0, 0.4)
+        gain, speed = log_uniform(random, 0.7, 1.4), random.normal(0, 0.4)
         for name in _APPEARANCE_STREAMS:
             appearance, motion = streams[name][..., :cut], streams[name][..., cut:]
             appearance.copy_(gain * (appearance[..., order] * signs if is_foreign else appearance))

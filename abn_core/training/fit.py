@@ -25,7 +25,7 @@ from abn_core.training.predict import validation_scores
 from abn_core.training.samples import video_samples
 from abn_core.training.sizing import network_config
 
-_AUTO_STEPS, _AUTO_EPOCHS = 6000, (5, 20)
+_AUTO_STEPS, _AUTO_EPOCHS = 3000, (5, 20)
 
 
 @dataclass(frozen=True)

@@ -56,6 +56,7 @@ def epoch_steps(samples: int, training: TrainingConfig) -> int:
 def training_device() -> Iterator[torch.device]:
     """Joins the process group when `torchrun` started us."""
     device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
+    torch.set_flush_denormal(True)  # masked attention makes many, and they slow a CPU by a fifth
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if not distributed.is_torchelastic_launched():
@@ -76,7 +77,8 @@ class _Losses(nn.Module):
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         fused = self.network.fusion.fuse(batch.streams)["feature"].split([each.shape[1] for each in batch.resamplings])
         features = torch.stack([weights @ rows for weights, rows in zip(batch.resamplings, fused, strict=True)])
-        return losses(self.network.boundary.logits(features, batch.step_seconds), batch.labels)
+        is_calibrated = self.network.config.boundary.kind == "context"
+        return losses(self.network.boundary.logits(features, batch.time_scale), batch.labels, is_calibrated)
 
 
 class Trainer:

@@ -54,8 +54,14 @@ def _regression_loss(predicted: Tensor, iou: Tensor) -> Tensor:
     return (weights * (predicted - iou) ** 2).sum() / weights.sum().clamp(min=1) / 2
 
 
-def losses(logits: dict[str, Tensor], labels: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The terms of the loss, already weighted."""
+def _expected_recall_loss(logits: Tensor, iou: Tensor, valid: Tensor) -> Tensor:
+    """Unbalanced on purpose: the map then estimates the share of tIoU thresholds from 0.5 up that a cell passes."""
+    passed = (2 * iou - 0.9).clamp(0, 1)
+    return F.binary_cross_entropy_with_logits(logits, passed, valid.float(), reduction="sum") / (len(iou) * valid.sum())
+
+
+def losses(logits: dict[str, Tensor], labels: dict[str, Tensor], is_calibrated: bool = False) -> dict[str, Tensor]:
+    """The terms of the loss, already weighted. `is_calibrated` replaces the papers' regression term."""
     iou, confidence = labels["iou"], logits["confidence"].float()
     valid = torch.from_numpy(valid_cells(iou.shape[2], iou.shape[1]).T).to(iou.device)
     everywhere = torch.ones_like(labels["start"], dtype=torch.bool)
@@ -63,7 +69,10 @@ def losses(logits: dict[str, Tensor], labels: dict[str, Tensor]) -> dict[str, Te
         name: _balanced_cross_entropy(logits[name].float(), labels[name] > 0.5, everywhere) for name in ("start", "end")
     }
     terms["overlap"] = _balanced_cross_entropy(confidence[:, 1], iou > 0.9, valid.expand_as(iou))
-    terms["regression"] = _REGRESSION_WEIGHT * _regression_loss(confidence[:, 0].sigmoid(), iou * valid)
+    if is_calibrated:
+        terms["regression"] = _REGRESSION_WEIGHT * _expected_recall_loss(confidence[:, 0], iou, valid)
+    else:
+        terms["regression"] = _REGRESSION_WEIGHT * _regression_loss(confidence[:, 0].sigmoid(), iou * valid)
     if "class_logits" in logits:
         named = (labels["classes"] != NO_CLASS).sum().clamp(min=1)
         total = F.cross_entropy(logits["class_logits"].float().transpose(1, 2), labels["classes"], reduction="sum")

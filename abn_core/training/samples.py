@@ -18,7 +18,7 @@ from abn_core.training.corpus import FeatureLoader, Video
 from abn_core.training.objective import NO_CLASS, window_labels
 from abn_core.windows import Timeline, Window, plan_windows
 
-_MAX_SNIPPETS_PER_STEP = 4  # more would be fused only to be averaged away
+_MAX_SNIPPETS_PER_STEP = 2  # more would be fused only to be averaged away
 _WHOLE_VIDEO_SHARE, _SHORT_ACTION_SHARE = 0.98, 0.3
 
 
@@ -26,7 +26,7 @@ _WHOLE_VIDEO_SHARE, _SHORT_ACTION_SHARE = 0.98, 0.3
 class Sample:
     streams: Streams  # the snippets under the window
     resampling: Tensor  # [steps, snippets]
-    step_seconds: float
+    time_scale: tuple[float, float]
     labels: Arrays
 
 
@@ -42,7 +42,7 @@ def cut_sample(
     weights = weights / np.maximum(weights.sum(axis=1, keepdims=True), 1e-9)
     labels = window_labels((segments - window.start_seconds) / window.step_seconds, classes, window.steps, durations)
     under = {name: value[rows][stride // 2 :: stride] for name, value in streams.items()}
-    return Sample(under, torch.from_numpy(weights), window.step_seconds, labels)
+    return Sample(under, torch.from_numpy(weights), window.time_scale, labels)
 
 
 def jittered(window: Window, duration_seconds: float, stretch: float, random: np.random.Generator) -> Window:
@@ -52,9 +52,8 @@ def jittered(window: Window, duration_seconds: float, stretch: float, random: np
         return window
     middle = window.start_seconds + length * random.uniform(0.25, 0.75)
     length = min(duration_seconds, length * stretch ** random.uniform(-1, 1))
-    return Window(
-        float(np.clip(middle - length / 2, 0, duration_seconds - length)), length / window.steps, window.steps
-    )
+    start = float(np.clip(middle - length / 2, 0, duration_seconds - length))
+    return Window(start, length / window.steps, window.steps, video_seconds=window.video_seconds)
 
 
 def _rebalanced(videos: Sequence[Video]) -> list[Video]:
@@ -98,7 +97,7 @@ def video_samples(
 class Batch:
     streams: Streams  # every sample's snippets, end to end
     resamplings: list[Tensor]
-    step_seconds: Tensor
+    time_scale: Tensor
     labels: dict[str, Tensor]
 
 
@@ -106,7 +105,7 @@ def collate(samples: Sequence[Sample], device: torch.device) -> Batch:
     return Batch(
         {name: torch.cat([each.streams[name] for each in samples]).to(device) for name in samples[0].streams},
         [each.resampling.to(device) for each in samples],
-        torch.tensor([[each.step_seconds] for each in samples], dtype=torch.float32, device=device),
+        torch.tensor([each.time_scale for each in samples], dtype=torch.float32, device=device),
         {
             name: torch.from_numpy(np.stack([each.labels[name] for each in samples])).to(device)
             for name in samples[0].labels

@@ -58,7 +58,8 @@ class Pipeline:
     def boundary(self, inputs: Arrays) -> Arrays:
         stage = self.manifest.stages["boundary"]
         inputs = {tensor.name: inputs[tensor.name] for tensor in stage.inputs}
-        return self.runner.run("proposals", inputs, [tensor.name for tensor in stage.outputs])
+        with self.runner.timings.measure("post-processing", is_excluded=True):
+            return self.runner.run("proposals", inputs, [tensor.name for tensor in stage.outputs])
 
     def _snippets(
         self, path: Path, wanted: Sequence[str], progress: Progress | None
@@ -83,7 +84,7 @@ class Pipeline:
     ) -> Result:
         network = self.network(request.max_window_seconds)
         count = max(request.top_k, _QUERY_CANDIDATES) if labels.is_query else request.top_k
-        with self.runner.timings.measure("proposals, in all"):
+        with self.runner.timings.measure("post-processing"):
             found, curves = propose(self.boundary, streams["feature"], timeline, network, count)
             proposals = labels.proposals(found, streams.get("embedding"), timeline)[: request.top_k]
         # A query's scores are relative, so its bar is too.

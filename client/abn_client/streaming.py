@@ -74,13 +74,13 @@ class LiveProposer:
         self._snippets, self._dropped = self._snippets + len(chunk["feature"]), self._dropped + spare
         timeline = Timeline(self._snippets, self._rate, self._snippets / self._rate)
         settled_seconds, ready = (self._snippets - _MARGIN_SNIPPETS) / self._rate, []
+        if settled_seconds <= self._longest_seconds:  # if it ended now, its windows would be other ones
+            return []
         for index, level in enumerate(self._levels):
             while self._upcoming[index].end_seconds <= settled_seconds:
                 ready.append(self._upcoming[index])
                 self._upcoming[index], self._done[index] = next(level), self._done[index] + 1
         self._run(ready, timeline)
-        if settled_seconds <= self._longest_seconds:  # if it ended now, one window would span it all
-            return []
         return self._finalise(min(window.owned_seconds[0] for window in self._upcoming) - self._rival_seconds, timeline)
 
     def finish(self, duration_seconds: float) -> list[Proposal]:

@@ -25,7 +25,7 @@ from abn_core.words import label_prompt, tokenize
 from abn_export import graphs, plans
 from abn_export.parity import check_parity
 from abn_export.samples import sample_inputs
-from abn_export.triton_config import BACKEND_MODELS, CONFIG_FILE, config_text, model_configs
+from abn_export.triton_config import CONFIG_FILE, config_text, copy_backend_model, model_configs
 
 _TRACED_BATCH, _CHECKED_BATCH = 1, 2  # different, so that a batch size frozen into a graph fails the check
 _OUR_FOLDERS = {served_name(name) for name in MODEL_NAMES}
@@ -85,6 +85,7 @@ def _write_graph(stage: Stage, repository: Repository, upstream: Arrays) -> Arra
         precision = "fp32"
     if precision == "fp16":
         stage.to_mixed_precision()
+        graphs.spell_out_attention(stage)
     model = graphs.trace(stage, {name: array[:_TRACED_BATCH] for name, array in inputs.items()})
     model = graphs.quantised(model) if precision == "int8" else model
     graphs.save(model, spec, repository.manifest.fingerprint, repository.graph(spec.name))
@@ -99,7 +100,7 @@ def write_triton_files(repository: Repository) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         write_text(folder.parent / CONFIG_FILE, config_text(config))
         if config.backend == "python":
-            shutil.copyfile(BACKEND_MODELS / f"{name.rpartition('_')[2]}.py", folder / "model.py")
+            copy_backend_model(name.rpartition("_")[2], folder)
 
 
 def _check_only_ours(output: Path) -> None:

@@ -34,6 +34,13 @@ def trace(stage: Stage, inputs: Arrays) -> onnx.ModelProto:
     return onnx.load_from_string(buffer.getvalue())
 
 
+def spell_out_attention(stage: Stage) -> None:
+    """The tracer gives fused attention an fp32 mask whatever the model's precision, and runtimes refuse the mix."""
+    for module in stage.modules():
+        if choose := getattr(module, "set_attn_implementation", None):
+            choose("eager")
+
+
 def quantised(model: onnx.ModelProto) -> onnx.ModelProto:
     """8-bit matrix products. Activations are scaled row by row, so an answer never depends on its batch."""
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer

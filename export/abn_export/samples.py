@@ -35,8 +35,8 @@ def sample_inputs(spec: StageSpec, batch: int, upstream: Arrays, seed: int = 0) 
             values = _views(tensor, batch, random)
         elif tensor.name.endswith("_scores"):
             values = random.random(shape) > 0.5
-        elif tensor.name == "step_seconds":
-            values = random.uniform(0.1, 1, shape)
+        elif tensor.name == "time_scale":
+            values = random.uniform(0.1, 1, shape) * [1, 60]
         else:
             values = random.standard_normal(shape)
         inputs[tensor.name] = np.ascontiguousarray(values, tensor.dtype)

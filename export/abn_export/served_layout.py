@@ -1,7 +1,6 @@
 """Lays out what one Triton process loads: links to a repository's files, with configs for the backends at hand."""
 
 import os
-import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,11 +13,11 @@ from abn_core.errors import AbnError, first_line
 from abn_core.repository import Repository, served_name
 from abn_core.storage import cache_directory
 from abn_export.triton_config import (
-    BACKEND_MODELS,
     CONFIG_FILE,
     ON_CPU,
     ONNX_PLATFORM,
     config_text,
+    copy_backend_model,
     model_configs,
     read_config,
 )
@@ -62,17 +61,15 @@ def lay_out(repository: Repository, backends: Path, folder: Path) -> str:
             ) from None
         target.mkdir(parents=True)
         for file in source.glob("*"):
-            if file.is_file() and file.name not in (PLAN_FILE, "model.py"):
+            if file.is_file() and file.name != PLAN_FILE:
                 (target / file.name).symlink_to(file)
-        if config.backend == "python":
-            shutil.copyfile(source / "model.py", target / "model.py")
-        elif name in stages and plans:
+        if name in stages and plans:
             (target / PLAN_FILE).symlink_to((plans.folder(stages[name]) / PLAN_FILE).resolve())
         elif name in stages and is_native:
             config.platform = ONNX_PLATFORM
         elif name in stages:
             _on_python_backend(config)
-            shutil.copyfile(BACKEND_MODELS / "graph.py", target / "model.py")
+            copy_backend_model("graph", target)
         (target.parent / CONFIG_FILE).write_text(config_text(config), encoding="utf-8")
     if plans:
         return "The stages run as TensorRT plans."

@@ -2,18 +2,20 @@
 
 import http.client
 import os
+import re
 import secrets
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import IO, Self
 
 from abn_core.addresses import host_and_port, is_loopback
 from abn_core.console import log
@@ -27,6 +29,7 @@ from abn_export.triton_install import Triton, find_triton
 _START_SECONDS = 600
 _DRAIN_SECONDS = 3
 _STOP_SECONDS = _DRAIN_SECONDS + 5  # an open gRPC stream can hold Triton for good
+_NO_GPU_NOTICE = re.compile(rb"(?i)cuda ?driver|pinned (system )?memory")  # logged as errors, though all is well
 # Asks Linux to kill Triton if we are killed, then becomes Triton.
 _DIE_WITH_PARENT = "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 9); os.execv(sys.argv[1], sys.argv[1:])"
 
@@ -74,7 +77,6 @@ def _command(triton: Triton, models: Path, host: str, ports: Ports, region_prefi
         "exit-timeout-secs": _DRAIN_SECONDS,
         "allow-gpu-metrics": "true" if gpu_name() else "false",
         "log-info": "false",
-        "log-warning": "true" if gpu_name() else "false",  # without a GPU they are all about its absence
     }
     for name, port in vars(ports).items():
         options |= {f"{name}-address": f"[{host}]" if name == "grpc" and ":" in host else host, f"{name}-port": port}
@@ -96,6 +98,13 @@ def _is_ready(host: str, port: int) -> bool:
         return False
     finally:
         connection.close()
+
+
+def _relay_messages(output: IO[bytes]) -> None:
+    with output:
+        for line in output:
+            if gpu_name() or not _NO_GPU_NOTICE.search(line):
+                os.write(2, line)
 
 
 def _stop(process: subprocess.Popen[bytes], region_prefix: str) -> None:
@@ -128,9 +137,12 @@ def serving(
             [sys.executable, "-c", _DIE_WITH_PARENT, *command],
             env=triton.environment,
             stdin=subprocess.DEVNULL,
-            stdout=2,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
             start_new_session=True,
         )
+        relay = threading.Thread(target=_relay_messages, args=(process.stdout,), daemon=True)
+        relay.start()
         try:
             deadline = time.monotonic() + _START_SECONDS
             while not _is_ready(host, ports.http):
@@ -140,3 +152,4 @@ def serving(
             yield Server(process, host, ports)
         finally:
             _stop(process, region_prefix)
+            relay.join(1)

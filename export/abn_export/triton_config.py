@@ -1,5 +1,6 @@
 """Triton's model configurations, derived from the declared stages."""
 
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from abn_core.stages import StageSpec, TensorSpec, chain_inputs
 CONFIG_FILE = "config.pbtxt"
 ONNX_PLATFORM, PLAN_PLATFORM = "onnxruntime_onnx", "tensorrt_plan"
 ON_CPU = {"kind": pb.ModelInstanceGroup.KIND_CPU, "count": 1}
-BACKEND_MODELS = Path(__file__).with_name("backend_models")
+_BACKEND_MODELS = Path(__file__).with_name("backend_models")
 _DATA_TYPES = {"uint8": pb.TYPE_UINT8, "int32": pb.TYPE_INT32, "float32": pb.TYPE_FP32}
 _MAX_QUEUED_REQUESTS = 64
 _QUEUE_TIMEOUT_MICROSECONDS = 120_000_000
@@ -68,6 +69,9 @@ def _stage_step(stage: StageSpec, renamed: dict[str, str] | None = None) -> dict
 
 
 def _ensemble(name: str, steps: list[dict[str, Any]], **fields: Any) -> Any:
+    # Triton refuses an ensemble with a tensor that nothing reads.
+    read = {each["name"] for each in fields["output"]} | {each for step in steps for each in step["input_map"].values()}
+    steps = [step | {"output_map": {each: each for each in step["output_map"] if each in read}} for step in steps]
     return pb.ModelConfig(name=served_name(name), platform="ensemble", ensemble_scheduling={"step": steps}, **fields)
 
 
@@ -126,6 +130,11 @@ def model_configs(manifest: Manifest) -> dict[str, Any]:
         )
     )
     return {config.name: config for config in configs}
+
+
+def copy_backend_model(name: str, folder: Path) -> None:
+    shutil.copyfile(_BACKEND_MODELS / f"{name}.py", folder / "model.py")
+    shutil.copyfile(_BACKEND_MODELS / "abn_bridge.py", folder / "abn_bridge.py")
 
 
 def config_text(config: Any) -> str:

@@ -35,13 +35,14 @@ class Timings:
         self._lock = threading.Lock()
 
     @contextmanager
-    def measure(self, name: str) -> Iterator[None]:
+    def measure(self, name: str, is_excluded: bool = False) -> Iterator[None]:
+        """`is_excluded` takes the block out of an enclosing measurement of the same name."""
         started = time.perf_counter()
         try:
             yield
         finally:
             with self._lock:
-                self.seconds[name] += time.perf_counter() - started
+                self.seconds[name] += (time.perf_counter() - started) * (-1 if is_excluded else 1)
 
 
 class Runner(ABC):

@@ -1,4 +1,4 @@
-"""Opening a local video safely, and telling from its structure whether the file is whole."""
+"""Opens a local video safely, and finds the stream that a player shows."""
 
 import io
 from pathlib import Path
@@ -17,8 +17,6 @@ _OTHER_FORMATS = "mp3,wav,flac,aac,aiff,image2,png_pipe,jpeg_pipe,webp_pipe,bmp_
 # Playlists and concat scripts are not on the list, and nothing may open a protocol, so input names no other input.
 SELF_CONTAINED = {"format_whitelist": f"{_VIDEO_FORMATS},{_OTHER_FORMATS}", "protocol_whitelist": "none"}
 _STILL_BRANDS = ("avif", "heic", "heix", "mif1")
-_MATROSKA_SEGMENT_ID = bytes.fromhex("18538067")
-_TS_PACKET_BYTES = (188, 192, 204)
 
 
 def open_file(path: Path) -> BinaryIO:
@@ -64,44 +62,3 @@ def video_stream(container: InputContainer, name: str) -> VideoStream:
 def check_duration(seconds: float, name: str) -> None:
     if seconds > MAX_DURATION_SECONDS:
         raise AbnError(f"{name} is over the limit of {MAX_DURATION_SECONDS // 3600} hours. Split it.")
-
-
-def _matroska_bytes(head: bytes) -> int:
-    at = head.find(_MATROSKA_SEGMENT_ID) + len(_MATROSKA_SEGMENT_ID)
-    length = 9 - head[at].bit_length()
-    unknown = (1 << 7 * length) - 1  # what a live recorder writes
-    size = int.from_bytes(head[at : at + length]) & unknown
-    return 0 if size == unknown else at + length + size
-
-
-def _avi_bytes(file: BinaryIO) -> int:
-    end = 0
-    while (header := file.read(8))[:4] == b"RIFF" and (size := int.from_bytes(header[4:], "little")) not in (
-        0,
-        2**32 - 1,
-    ):
-        end += 8 + size
-        file.seek(end)
-    return end
-
-
-def is_cut_short(file: BinaryIO, container: InputContainer, stream: VideoStream) -> bool:
-    """Whether the container promises bytes that the file lacks. Stated durations are too often wrong to tell."""
-    size, kind = file.seek(0, io.SEEK_END), container.format.name.split(",")[0]
-    file.seek(0)
-    if kind == "mov":
-        return any(entry.pos + entry.size > size for entry in stream.index_entries)
-    if kind == "matroska":
-        return _matroska_bytes(file.read(4096)) > size
-    if kind == "avi":
-        return _avi_bytes(file) > size
-    if kind == "gif":
-        file.seek(max(0, size - 64))
-        return not file.read().rstrip(b"\0\r\n").endswith(b";")
-    if kind == "mpegts":
-        # A capture may begin mid-packet, so look for the sync bytes from the end.
-        file.seek(max(0, size - 4 * max(_TS_PACKET_BYTES)))
-        tail = file.read()
-        ends = [(packet, packet - 4 if packet == 192 else packet) for packet in _TS_PACKET_BYTES]
-        return not any(tail[-last::-packet][:3] == b"GGG" for packet, last in ends)
-    return False

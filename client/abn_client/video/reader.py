@@ -11,14 +11,16 @@ from typing import BinaryIO
 
 import av
 from av.container import InputContainer
-from av.format import Flags
 
-from abn_client.video.container import check_duration, is_cut_short, open_container, open_file, video_stream
+from abn_client.video.container import check_duration, open_container, open_file, video_stream
+from abn_client.video.integrity import structural_fault
 from abn_core.errors import AbnError
 
 _REORDER_PACKETS = 17  # H.264 and HEVC hold back at most 16 frames
 _CLOCK_JUMP_SECONDS = 10.0  # in broadcast formats a longer step is a new clock, not a pause
+_JOIN_PACKETS = 3
 _SKIPPING_CODECS = ("h264", "hevc")
+_NO_TIMESTAMPS, _CLOCK_MAY_JUMP = 0x80, 0x200  # AVFMT_NOTIMESTAMPS and AVFMT_TS_DISCONT
 
 SpanFilter = Callable[[float, float], bool]
 
@@ -46,9 +48,7 @@ class VideoReader:
         self._tick_seconds = float(self.stream.time_base or 0)
         self._frame_seconds = 1 / float(self.stream.guessed_rate or 25)
         # AVI stores only decoding order, and bare streams store no time at all.
-        self._is_timed_by_order = container.format.name == "avi" or bool(
-            container.format.flags & Flags.no_timestamps.value
-        )
+        self._is_timed_by_order = container.format.name == "avi" or bool(container.format.flags & _NO_TIMESTAMPS)
         self._packet_seconds: list[float] = []
         if file is not None and len(index := self.stream.index_entries):
             check_duration((index[len(index) - 1].timestamp - index[0].timestamp) * self._tick_seconds, name)
@@ -59,8 +59,10 @@ class VideoReader:
 
     def _packets(self) -> Iterator[av.Packet]:
         """Packets from the first key frame on, on one unbroken clock."""
-        may_jump = bool(self.container.format.flags & Flags.ts_discont.value)
+        may_jump = bool(self.container.format.flags & _CLOCK_MAY_JUMP)
         has_started, shift, last_dts, step = False, 0, None, 0
+        # A join also breaks the packet count, but only there does the clock go back.
+        suspect_at, joined_at, count = math.inf, -math.inf, 0
         try:
             for packet in self.container.demux(self.stream):
                 has_started = has_started or packet.is_keyframe
@@ -72,12 +74,19 @@ class VideoReader:
                         if 0 <= gap * self._tick_seconds <= _CLOCK_JUMP_SECONDS:
                             step = gap
                         else:
-                            shift += step - gap
+                            shift, joined_at = shift + step - gap, count if gap < 0 else joined_at
                     last_dts = packet.dts = packet.dts + shift
                     packet.pts = None if packet.pts is None else packet.pts + shift
+                suspect_at, count = min(suspect_at, count) if packet.is_corrupt else suspect_at, count + 1
+                if abs(suspect_at - joined_at) <= _JOIN_PACKETS:
+                    suspect_at = math.inf
+                elif count > suspect_at + _JOIN_PACKETS:
+                    self._note_damage("is damaged")
                 yield packet
         except (av.FFmpegError, OSError):
             self._note_damage("is damaged and could not be read on")
+        if suspect_at < math.inf:
+            self._note_damage("is damaged")
 
     def _packets_with_need(self, is_wanted: SpanFilter | None) -> Iterator[tuple[av.Packet, bool]]:
         """Looks ahead to learn how long each packet's frame stays on screen, and so whether anyone sees it."""
@@ -114,8 +123,6 @@ class VideoReader:
             self.stream.codec_context.skip_frame = "DEFAULT" if is_needed else "NONREF"
             if self._is_timed_by_order and packet.dts is not None:
                 heapq.heappush(self._packet_seconds, self._seconds(packet.dts))
-            if packet.is_corrupt:
-                self._note_damage("is damaged")
             yield from self._decode(packet)
         yield from self._decode(None)
 
@@ -137,8 +144,8 @@ class VideoReader:
             if held is not None:
                 yield ShownFrame(held, held_seconds, start_seconds, is_last=False)
             held, held_seconds, count = frame, start_seconds, count + 1
-        if self._file is not None and is_cut_short(self._file, self.container, self.stream):
-            self.damage = f"{self.name} is cut short: it stops at {self.duration_seconds:.1f} s"
+        if self._file and (fault := structural_fault(self._file, self.container, self.stream, self.duration_seconds)):
+            self.damage = f"{self.name} {fault}"
         if held is None:
             raise AbnError(f"{self.name} has no frame that can be decoded. It is damaged or cut short; copy it again.")
         if count == 1 and self.damage is None and self._file is not None:

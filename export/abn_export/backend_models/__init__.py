@@ -1,1 +1,1 @@
-"""Models for Triton's Python backend. Each is copied into a repository as `model.py`, so it imports none of ours."""
+"""Models for Triton's Python backend. Each goes into a repository with the bridge, and needs no more of ours."""

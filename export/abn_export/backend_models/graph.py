@@ -6,11 +6,7 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
-import triton_python_backend_utils as pb_utils
-
-
-def _refusal(message: str) -> Any:
-    return pb_utils.InferenceResponse([], error=pb_utils.TritonError(message, pb_utils.TritonError.INVALID_ARG))
+from abn_bridge import answer, arrays_of, refusal, refusal_if_not_finite
 
 
 class TritonPythonModel:
@@ -35,21 +31,14 @@ class TritonPythonModel:
         try:
             outputs = self.session.run(self.output_names, merged)
         except Exception as error:  # find the request at fault, and answer the others
-            return [_refusal(str(error))] if len(batch) == 1 else [self._run([inputs])[0] for inputs in batch]
+            return [refusal(str(error))] if len(batch) == 1 else [self._run([inputs])[0] for inputs in batch]
         ends = np.cumsum([len(next(iter(inputs.values()))) for inputs in batch])[:-1]
-        return [
-            pb_utils.InferenceResponse(list(map(pb_utils.Tensor.from_dlpack, self.output_names, parts)))
-            for parts in zip(*(np.split(output, ends) for output in outputs), strict=True)
-        ]
+        parts = zip(*(np.split(output, ends) for output in outputs), strict=True)
+        return [answer(dict(zip(self.output_names, each, strict=True))) for each in parts]
 
     def execute(self, requests: list[Any]) -> list[Any]:
-        # DLPack, because the backend's NumPy bridge returns empty tensors under NumPy 2.
-        batch = [{tensor.name(): np.from_dlpack(tensor) for tensor in request.inputs()} for request in requests]
-        finite = [
-            all(np.isfinite(each).all() for each in inputs.values() if each.dtype.kind == "f") for inputs in batch
-        ]
-        accepted = [inputs for inputs, is_finite in zip(batch, finite, strict=True) if is_finite]
+        batch = list(map(arrays_of, requests))
+        refusals = list(map(refusal_if_not_finite, batch))
+        accepted = [inputs for inputs, refused in zip(batch, refusals, strict=True) if not refused]
         answers = iter(self._run(accepted) if accepted else [])
-        return [
-            next(answers) if is_finite else _refusal("an input holds NaN or infinite values") for is_finite in finite
-        ]
+        return [refused or next(answers) for refused in refusals]

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import triton_python_backend_utils as pb_utils
+from abn_bridge import answer
 
 
 class TritonPythonModel:
@@ -18,13 +18,7 @@ class TritonPythonModel:
         self.files = {name: np.fromfile(path, np.uint8) for name, path in files.items() if path.exists()}
 
     def execute(self, requests: list[Any]) -> list[Any]:
-        # DLPack, because the backend's NumPy bridge returns empty tensors under NumPy 2.
+        absent = np.zeros(1, np.uint8)
         return [
-            pb_utils.InferenceResponse(
-                [
-                    pb_utils.Tensor.from_dlpack(name, self.files.get(name, np.zeros(1, np.uint8)))
-                    for name in request.requested_output_names()
-                ]
-            )
-            for request in requests
+            answer({name: self.files.get(name, absent) for name in each.requested_output_names()}) for each in requests
         ]
