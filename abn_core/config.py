@@ -182,6 +182,7 @@ class Decoding(Settings):
     boundary_power: Annotated[float, Field(ge=0)] = 1.0
     regression_power: Annotated[float, Field(ge=0)] = 0.5
     classification_power: Annotated[float, Field(ge=0)] = 0.5
+    blind_share: Share = 0.0  # of each score, given for length alone; see `abn_core.proposals`
     suppression: Literal["soft", "hard"] = "soft"
     alpha: Positive = 0.4
     low_iou: Share = 0.5

@@ -78,20 +78,23 @@ def _is_number(cell: str) -> bool:
 
 def _read_csv(path: Path) -> np.ndarray:
     lines = [
-        line for line in read_text(path).splitlines() if line.strip(' \t,;"') and not line.startswith(("#", "sep="))
+        line for line in read_text(path).splitlines() if line.strip(' \t,;"') and not line.startswith(("# ", "sep="))
     ]
     delimiter = next((each for each in "\t;," if lines and each in lines[-1]), ",")
-    rows = [line if delimiter == "," else line.replace(",", ".") for line in lines]
+    rows = [(line if delimiter == "," else line.replace(",", ".")).rstrip().removesuffix(delimiter) for line in lines]
     first = [cell.strip(' "') for cell in rows[0].split(delimiter)] if rows else []
-    is_numbering = len(first) > 2 and first == [str(index) for index in range(len(first))]  # pandas' default header
-    if first and first[0].lower() in ("", "index", "frame", "time") and any(first):
-        raise AbnError(f"{path} has an index column. Save it without one (pandas: index=False).")
-    rows = rows[1:] if is_numbering or not any(map(_is_number, first)) else rows
+    if first and first[0].lower() in ("", "index", "frame", "time"):
+        raise AbnError(f"{path} has an index column or an empty first cell. Save it without (pandas: index=False).")
+    # f0, f1, ... as BMN writes them, or pandas' bare 0, 1, ...
+    numbers = [int(found[1]) if (found := re.fullmatch(r"f?(\d+)", cell, re.IGNORECASE)) else -1 for cell in first]
+    is_numbered = len(first) > 2 and sorted(numbers) == list(range(len(first)))
+    rows = rows[1:] if is_numbered or not any(map(_is_number, first)) else rows
     if not rows:
         raise AbnError(f"{path} has no rows of numbers.")
     try:
-        return np.loadtxt(rows, delimiter=delimiter, quotechar='"', dtype=np.float32, ndmin=2)
-    except ValueError as error:
+        values = np.loadtxt(rows, delimiter=delimiter, quotechar='"', comments=None, dtype=np.float32, ndmin=2)
+        return values[:, np.argsort(numbers)] if is_numbered else values
+    except (ValueError, IndexError) as error:
         raise AbnError(f"{path} is not a table of numbers under one header row: {first_line(error)}") from None
 
 

@@ -11,6 +11,7 @@ from abn_core.segments import suppress
 from abn_core.stages import BOUNDARY_BATCH, Arrays
 from abn_core.windows import Timeline, Window, plan_windows
 
+_BLIND_LENGTH_POWER = 0.4
 _CANDIDATES_PER_STEP = 16  # of `all` candidates, the weakest never reach any output
 
 BoundaryFunction = Callable[[Arrays], Arrays]
@@ -74,6 +75,9 @@ def decode_window(maps: Arrays, window: Window, duration_seconds: float, decodin
     scores = (start_scores[first] * end_scores[last]).astype(np.float64) ** decoding.boundary_power
     regression, classification = confidence[:, lengths - 1, first].astype(np.float64)
     scores *= regression**decoding.regression_power * classification**decoding.classification_power
+    # A network can be sure and wrong. Once its own guesses run out, this spreads the rest over the video.
+    blind_scores = (lengths * window.step_seconds / window.time_scale[1]) ** _BLIND_LENGTH_POWER
+    scores += decoding.blind_share * (blind_scores - scores)
     chosen = np.arange(len(scores))
     if decoding.candidates == "all" and not (window.opens_video and window.closes_video):
         chosen = np.argsort(-scores, kind="stable")[: _CANDIDATES_PER_STEP * steps]

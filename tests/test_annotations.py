@@ -38,7 +38,8 @@ def saved(tmp_path, text, name="labels.csv", encoding="utf-8"):
             "utf-8-sig",
         ),
         (
-            "Label\tFile name\tEnd time\tStart time\ncafe\u0301\ta\t01:02.25\t00:01.5\nsit, then stand\ta\t0:01:20\t1:10\n\tb\t\t\n",
+            "Label\tFile name\tEnd time\tStart time\ncafe\u0301\ta\t01:02.25\t00:01.5\n"
+            "sit, then stand\ta\t0:01:20\t1:10\n\tb\t\t\n",
             "utf-16",
         ),
         ("Study\n\nvideo;start;end;label\ra;00:01,5;01:02,25; café \ra;70 s;80 s;sit, then stand\rb;;;", "utf-8"),
@@ -181,3 +182,15 @@ def test_every_real_form(shared):
     np.testing.assert_allclose(
         features, np.loadtxt(forms / "mmaction2_features.csv", delimiter=",", skiprows=1), rtol=1e-6
     )
+
+
+def test_feature_tables_keep_every_row_and_their_columns_order(tmp_path):
+    for text in (
+        "f0,f1,f2\n0.5,1,-3\n2,4,6\n",
+        "f2;f0;f1;\r\n-3;0,5;1;\r\n6;2;4;\r\n",
+        "0,1,2\n0.5,1,-3\n2,4,6",
+        "0.5\t1\t-3\n2\t4\t6",
+    ):
+        assert FeatureSource(saved(tmp_path, text)).read()["environment"].tolist() == [[0.5, 1, -3], [2, 4, 6]]
+    with pytest.raises(AbnError, match="#DIV/0!"):
+        FeatureSource(saved(tmp_path, "f0,f1,f2\n#DIV/0!,1,-3\n2,4,6\n")).read()

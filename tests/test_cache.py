@@ -1,17 +1,25 @@
 import subprocess
 
-from conftest import command, run
-
 from abn_core.features import read_header
+from conftest import command, run
 
 
 def test_two_first_runs_share_one_export_and_a_damaged_cache_repairs_itself(pretrained, dataset, tmp_path, monkeypatch):
     monkeypatch.setenv("ABN_CACHE", str(tmp_path / "cache"))
 
     def arguments(name):
-        return ("extract", dataset / "videos/video1.mp4", "--preset", pretrained / "tiny.toml", "--output", tmp_path / name)
+        return (
+            "extract",
+            dataset / "videos/video1.mp4",
+            "--preset",
+            pretrained / "tiny.toml",
+            "--output",
+            tmp_path / name,
+        )
 
-    processes = [subprocess.Popen(command("abn-client", *arguments(name)), stderr=subprocess.PIPE, text=True) for name in "ab"]
+    processes = [
+        subprocess.Popen(command("abn-client", *arguments(name)), stderr=subprocess.PIPE, text=True) for name in "ab"
+    ]
     messages = "".join(each.communicate()[1] for each in processes)
     assert ([each.returncode for each in processes], messages.count("Preparing the model")) == ([0, 0], 1), messages
 

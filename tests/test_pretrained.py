@@ -5,8 +5,6 @@ import json
 
 import numpy as np
 import pytest
-from conftest import ROOT, assert_same_proposals, run, table
-from footage import write_video
 from matplotlib.cbook import get_sample_data
 from PIL import Image
 
@@ -20,6 +18,8 @@ from abn_core.repository import Repository
 from abn_export.plans import RTX_ENGINE_FILE
 from abn_export.server import serving
 from abn_export.triton_config import config_text, model_configs
+from conftest import ROOT, assert_same_proposals, run, table
+from footage import write_video
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +97,9 @@ def test_fp16_compiles_and_agrees_on_real_frames(request, tmp_path):
     for repository in (half, full):
         answers.append(tensors := {name: np.stack([each[name] for each in groups]) for name in groups[0]})
         for stage in repository.manifest.route("snippets"):
-            tensors |= OnnxEngine(repository.graph(stage.name))({each.name: tensors[each.name] for each in stage.inputs})
+            tensors |= OnnxEngine(repository.graph(stage.name))(
+                {each.name: tensors[each.name] for each in stage.inputs}
+            )
     for name in ("feature_map", "embedding", "environment", "feature"):
         ours, theirs = (each[name].reshape(10, -1) for each in answers)
         cosines = (ours * theirs).sum(axis=1) / np.linalg.norm(ours, axis=1) / np.linalg.norm(theirs, axis=1)
@@ -108,13 +110,17 @@ def test_fp16_compiles_and_agrees_on_real_frames(request, tmp_path):
 def test_the_committed_configs_are_current():
     committed = {path.parent.name: path.read_text() for path in (ROOT / "model_repository").glob("*/config.pbtxt")}
     manifest = cached_repository().manifest.changed(tensorrt=False)
-    assert committed == {name: config_text(config) for name, config in model_configs(manifest).items()}, "run abn-export"
+    assert committed == {name: config_text(config) for name, config in model_configs(manifest).items()}, (
+        "run abn-export"
+    )
 
 
 def test_the_documented_tensors_are_current():
     page = (ROOT / "docs/serving.md").read_text()
     for stage in cached_repository().manifest.stages.values():
-        inputs, outputs = (", ".join(f"`{each.name}` {list(each.shape)}" for each in side) for side in (stage.inputs, stage.outputs))
+        inputs, outputs = (
+            ", ".join(f"`{each.name}` {list(each.shape)}" for each in side) for side in (stage.inputs, stage.outputs)
+        )
         assert f"| `abn_{stage.name}` | {inputs} | {outputs} |" in page
 
 
@@ -122,7 +128,10 @@ def test_the_documented_tensors_are_current():
 def test_the_examples_in_the_docs_run(page, starter_server, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     portrait_video(tmp_path / "video.mp4", (0.6, 1.6), seconds=2)
-    blocks, names = [each.partition("```")[0] for each in (ROOT / "docs" / page).read_text().split("```python\n")[1:]], {}
+    blocks, names = (
+        [each.partition("```")[0] for each in (ROOT / "docs" / page).read_text().split("```python\n")[1:]],
+        {},
+    )
     assert blocks
     for block in blocks:
         exec(block.replace("localhost:8001", f"127.0.0.1:{starter_server.ports.grpc}"), names)

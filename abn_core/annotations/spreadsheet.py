@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from unicodedata import normalize
 
 from abn_core.annotations.records import VideoTruth, subset_name
 from abn_core.console import log
@@ -88,7 +89,7 @@ class _Times:
         self._marks = self._marks or {",": {"."}, ";": {","}}.get(delimiter, set())
 
     def seconds(self, cell: str, where: str) -> float:
-        text = re.sub(r"(?<=\d) ?(s|secs?|seconds)$|[ ']", "", cell.lower()).replace("\u2212", "-")
+        text = re.sub(r"(?<=\d) ?(s|secs?|seconds)$|[ ']", "", normalize("NFKC", cell).lower()).replace("\u2212", "-")
         if clock := _CLOCK.fullmatch(text):
             hours, minutes, seconds = clock.groups()
             return 3600 * int(hours or 0) + 60 * int(minutes) + float(seconds.replace(",", "."))

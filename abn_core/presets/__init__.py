@@ -74,7 +74,7 @@ def _read_tables(name: str, folder: Path, depth: int) -> dict[str, Any]:
     if tables.get("fusion") is False:
         tables["fusion"] = None
     base = tables.pop("base", None if is_preset else "auto")
-    return merged(_read_tables(str(base), path.parent, depth + 1), tables) if base else tables
+    return merged(_read_tables(str(base), path.parent, depth + 1), tables) if base is not None else tables
 
 
 def load_recipe(name: str) -> Recipe:

@@ -118,6 +118,8 @@ def fit(features: Path, annotations: Path, output: Path, options: FitOptions) ->
         videos, validation = _hold_out(videos, training.validation_share)
     feature_shape(videos + validation)  # refuses validation features from another extractor
     classes = tuple(sorted({label for video in videos for label in video.actions()[1]} - {""}))
+    if classes and (unnamed := sum(video.actions()[1].count("") for video in videos)):
+        log.warning("%d segments have no label, so they teach boundaries but no class.", unnamed)
     torch.manual_seed(training.seed)
     if options.start_from:
         network, extractor = _fine_tuned_network(options.start_from, videos, classes)

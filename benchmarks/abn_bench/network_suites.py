@@ -93,8 +93,9 @@ def boundary(subject: Subject) -> Suite:
     )
     median = {name: float(np.median(each)) for name, each in times.items()}
     return Suite(
-        method="The released boundary network, seeded, on one window of 400-d features with T = D = 100. The dense form is "
-        "eager PyTorch with looped Soft-NMS; ours is the exported graph. Training steps are PyTorch on both sides.",
+        method="The released boundary network, seeded, on one window of 400-d features with T = D = 100. "
+        "The dense form is eager PyTorch with looped Soft-NMS; ours is the exported graph. "
+        "Training steps are PyTorch on both sides.",
         measurements=[Measurement.of(name, each, 1, "a second") for name, each in times.items()],
         figures=[
             at_least(

@@ -88,8 +88,8 @@ def triton(subject: Subject) -> Suite:
         (name, 100 * (found[name].p50_ms / found["embedded"].p50_ms - 1)) for name in addresses if "embedded" in found
     ]
     return Suite(
-        method=f"Python API on {subject.video.name}, taking turns. The split is of the last run and is summed over requests "
-        "that overlap; queueing and compute are Triton's own statistics. Memory is the server's.",
+        method=f"Python API on {subject.video.name}, taking turns. The split is of the last run and is summed "
+        "over requests that overlap; queueing and compute are Triton's own statistics. Memory is the server's.",
         measurements=list(found.values()),
         figures=[at_most(f"Slower than embedded, {name}, %", value, 7) for name, value in slowdowns],
     )
@@ -148,6 +148,7 @@ def soak(subject: Subject) -> Suite:
             at_most("Server memory, last quarter over second quarter", max(memory[15:]) / max(memory[5:10]), 1.05)
         )
     return Suite(
-        method=f"{_SOAK_CLIENTS} clients for {subject.soak_minutes:g} minutes, each checked against its own undisturbed result.",
+        method=f"{_SOAK_CLIENTS} clients for {subject.soak_minutes:g} minutes, "
+        "each checked against its own undisturbed result.",
         figures=figures,
     )

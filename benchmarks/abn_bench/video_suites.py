@@ -78,9 +78,10 @@ def video(subject: Subject) -> Suite:
                 at_least(f"Video to proposals, times the {name}", ours.throughput / found[name].throughput, target)
             )
     return Suite(
-        method=f"Python API with the model loaded, on {subject.video.name} ({subject.video_seconds:.0f} s). Publishers' settings: the same "
-        "two pretrained models in eager PyTorch, 8 frames and 800 px, one snippet every 16 frames at 30 fps. Papers' recipe: "
-        "seeded Faster R-CNN at 800 px, SlowOnly R50 twice, and one dense window with looped Soft-NMS in 100 snippets. "
+        method=f"Python API with the model loaded, on {subject.video.name} ({subject.video_seconds:.0f} s). "
+        "Publishers' settings: the same two pretrained models in eager PyTorch, 8 frames and 800 px, one snippet "
+        "every 16 frames at 30 fps. Papers' recipe: seeded Faster R-CNN at 800 px, SlowOnly R50 twice, and one "
+        "dense window with looped Soft-NMS in 100 snippets. "
         f"Both are timed on {_BASELINE_SNIPPETS} snippets of the same footage at 360p.",
         measurements=list(found.values()),
         figures=figures,
@@ -145,7 +146,8 @@ def length(subject: Subject) -> Suite:
     short, long = found
     assert short.peak_memory_mb and long.peak_memory_mb
     return Suite(
-        method=f"The command line, on the first 10 s of {subject.video.name} at 360p, repeated. No work is reused between repeats.",
+        method=f"The command line, on the first 10 s of {subject.video.name} at 360p, repeated. "
+        "No work is reused between repeats.",
         measurements=found,
         figures=[
             at_most("Time for each second of video, long over short", short.throughput / long.throughput, 1.1),

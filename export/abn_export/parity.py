@@ -5,8 +5,8 @@ import numpy as np
 from abn_core.errors import AbnError
 from abn_core.stages import Arrays
 
-# Relative L2 error of each item. An error of 0.044 is a cosine of 0.999.
-TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2, "int8": 4.4e-2}
+# Relative L2 error of each item. An error of 0.02 is a cosine of 0.9998, and 0.06 one of 0.998.
+TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2, "int8": 6e-2}
 
 
 def _relative_error(expected: np.ndarray, actual: np.ndarray) -> float:

@@ -3,6 +3,7 @@
 import queue
 import secrets
 import shutil
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -21,6 +22,7 @@ from abn_core.stages import Arrays
 CONTROL_SECONDS = 4.0
 _SHARED_FOLDER, _REGION_PREFIX = Path("/dev/shm"), "abn_client_"
 _SHARED_FROM_BYTES = 1 << 18
+_UNREGISTER_ATTEMPTS = 3
 _DENIALS = ("401", "403", "StatusCode.UNAUTHENTICATED", "StatusCode.PERMISSION_DENIED")
 
 
@@ -68,8 +70,25 @@ class Connection(ABC):
             with suppress(FileNotFoundError):
                 region.unlink()
             if tell_server:
-                with suppress(CallFailedError):
-                    self.control("unregister_system_shared_memory", region.name)
+                self._unregister_abandoned_regions()
+
+    def _unregister_abandoned_regions(self) -> None:
+        """Ours, once unlinked, and any that a killed client left."""
+        for _ in range(_UNREGISTER_ATTEMPTS):
+            try:
+                status = self.control("get_system_shared_memory_status")
+            except CallFailedError:
+                return
+            names = status.get("regions", {}) if isinstance(status, dict) else [each["name"] for each in status]
+            is_clean = True
+            for name in (each for each in names if each.startswith(_REGION_PREFIX) and not (_SHARED_FOLDER / each).exists()):
+                try:
+                    self.control("unregister_system_shared_memory", name)
+                except CallFailedError:  # Triton 2.51 counts a region as in use for a moment after its answer
+                    is_clean = False
+            if is_clean:
+                return
+            time.sleep(0.05)
 
     def _shared_region(self, size_bytes: int) -> SharedMemory | None:
         if (
@@ -85,15 +104,10 @@ class Connection(ABC):
                     _REGION_PREFIX + secrets.token_hex(8), create=True, size=size_bytes
                 )
                 self.control("register_system_shared_memory", region.name, f"/{region.name}", size_bytes)
-                status = self.control("get_system_shared_memory_status")
             except (CallFailedError, OSError):  # as behind a tunnel, or in a container of its own
                 self._may_share = False
                 self._release_region(tell_server=False)
                 return None
-            for name in status["regions"] if isinstance(status, dict) else [each["name"] for each in status]:
-                if name.startswith(_REGION_PREFIX) and not (_SHARED_FOLDER / name).exists():  # its client was killed
-                    with suppress(CallFailedError):
-                        self.control("unregister_system_shared_memory", name)
         return self._region if size_bytes >= _SHARED_FROM_BYTES else None
 
     def infer(self, model: str, inputs: Arrays, outputs: Sequence[str], timeout_seconds: float) -> Arrays:

@@ -1,6 +1,5 @@
 """Opens a local video safely, and finds the stream that a player shows."""
 
-import io
 from pathlib import Path
 from typing import Any, BinaryIO
 

@@ -18,6 +18,7 @@ from abn_core.errors import AbnError
 
 _REORDER_PACKETS = 17  # H.264 and HEVC hold back at most 16 frames
 _CLOCK_JUMP_SECONDS = 10.0  # in broadcast formats a longer step is a new clock, not a pause
+_WRAPPED_SECONDS = 3600.0  # FFmpeg reads a step back as the 26-hour clock wrapping round
 _JOIN_PACKETS = 3
 _SKIPPING_CODECS = ("h264", "hevc")
 _NO_TIMESTAMPS, _CLOCK_MAY_JUMP = 0x80, 0x200  # AVFMT_NOTIMESTAMPS and AVFMT_TS_DISCONT
@@ -74,7 +75,8 @@ class VideoReader:
                         if 0 <= gap * self._tick_seconds <= _CLOCK_JUMP_SECONDS:
                             step = gap
                         else:
-                            shift, joined_at = shift + step - gap, count if gap < 0 else joined_at
+                            is_join = not 0 < gap * self._tick_seconds < _WRAPPED_SECONDS
+                            shift, joined_at = shift + step - gap, count if is_join else joined_at
                     last_dts = packet.dts = packet.dts + shift
                     packet.pts = None if packet.pts is None else packet.pts + shift
                 suspect_at, count = min(suspect_at, count) if packet.is_corrupt else suspect_at, count + 1
