@@ -5,14 +5,14 @@ from pathlib import Path
 from abn_core.config import ModelConfig
 from abn_core.errors import AbnError
 from abn_core.limits import MAX_SETTINGS_FILE_BYTES
-from abn_core.storage import read_json, settled
+from abn_core.storage import read_json
 
 CONFIG_FILE, WEIGHTS_FILE = CHECKPOINT_FILES = ("config.json", "model.safetensors")
 STARTER = Path(__file__).parent / "data" / "starter"
 
 
 def read_config(checkpoint: Path) -> ModelConfig:
-    path = settled(checkpoint) / CONFIG_FILE
+    path = checkpoint / CONFIG_FILE
     if not path.is_file():
         raise AbnError(f"{checkpoint} is not a checkpoint: it has no {CONFIG_FILE}. Give the folder that `fit` wrote.")
     config = ModelConfig.parse(read_json(path, MAX_SETTINGS_FILE_BYTES), path)
@@ -23,7 +23,7 @@ def read_config(checkpoint: Path) -> ModelConfig:
 
 def refuse_existing_model(output: Path) -> None:
     """A model is replaced only by a better epoch of its own run. Hugging Face models use the same file names."""
-    if any((settled(output) / name).exists() for name in CHECKPOINT_FILES):
+    if any((output / name).exists() for name in CHECKPOINT_FILES):
         raise AbnError(f"{output} already holds a model. Choose another --output.")
 
 

@@ -34,6 +34,7 @@ class FeatureHeader(Settings):
     format_version: int = FORMAT_VERSION
     extractor: ExtractorConfig
     duration_seconds: Positive
+    source: str = ""  # the video's path
     stamp: str = ""  # of the video file and the extractor; a rerun skips the video while it holds
     damage: str | None = None
 

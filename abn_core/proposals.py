@@ -12,6 +12,8 @@ from abn_core.stages import BOUNDARY_BATCH, Arrays
 from abn_core.windows import Timeline, Window, plan_windows
 
 _BLIND_LENGTH_POWER = 0.4
+# On a long video the pool is cut to its best, far more than the kept proposals could ever suppress.
+_MIN_POOL, _POOL_PER_PROPOSAL = 50_000, 500
 _CANDIDATES_PER_STEP = 16  # of `all` candidates, the weakest never reach any output
 
 BoundaryFunction = Callable[[Arrays], Arrays]
@@ -114,14 +116,28 @@ class BoundaryCurves:
 
 
 def propose(
-    boundary: BoundaryFunction, features: np.ndarray, timeline: Timeline, network: NetworkConfig, top_k: int
+    boundary: BoundaryFunction,
+    features: np.ndarray,
+    timeline: Timeline,
+    network: NetworkConfig,
+    top_k: int,
+    min_score: float = 0.0,
 ) -> tuple[Candidates, BoundaryCurves]:
+    """The best proposal is returned even if it is under `min_score`."""
+    pool_size, pooled = max(_MIN_POOL, _POOL_PER_PROPOSAL * top_k), 0
     windows, parts, curves = plan_windows(timeline.duration_seconds, network), [], []
     for window, maps in window_maps(boundary, features, timeline, windows):
         parts.append(decode_window(maps, window, timeline.duration_seconds, network.decoding))
+        pooled += len(parts[-1].scores)
+        if pooled > 2 * pool_size or (min_score and pooled > 2 * _MIN_POOL):
+            pool = Candidates.joined(parts)
+            count = min(pool_size, max(1, int((pool.scores >= min_score).sum())))
+            parts, pooled = [pool.take(np.sort(np.argsort(-pool.scores, kind="stable")[:count]))], 0
         if window.step_seconds == windows[0].step_seconds:
             seconds = window.start_seconds + (np.arange(window.steps) + 0.5) * window.step_seconds
             low, high = window.owned_seconds
             owned = (low <= seconds) & (seconds < min(high, timeline.duration_seconds))
             curves.append(np.stack([seconds, maps["start"], maps["end"]])[:, owned])
-    return Candidates.joined(parts).best(network.decoding, top_k), BoundaryCurves(*np.concatenate(curves, axis=1))
+    pool = Candidates.joined(parts)
+    best = pool.best(network.decoding, top_k, min(min_score, pool.scores.max(initial=0)))
+    return best, BoundaryCurves(*np.concatenate(curves, axis=1))

@@ -137,3 +137,13 @@ def test_ray_survives_a_killed_worker(through_triton, videos, clip, repository, 
         np.testing.assert_allclose(
             [each["score"] for each in results(output)[name]], [each["score"] for each in entries], atol=1e-3
         )
+
+
+@pytest.mark.parametrize("verb", [("extract",), ("infer", "--format", "vtt")])
+def test_a_later_run_never_overwrites_a_namesakes_output(verb, dataset, repository, tmp_path):
+    for folder, name in (("monday", "video1.mp4"), ("tuesday", "video2.mp4")):
+        (tmp_path / folder).mkdir()
+        shutil.copy(dataset / "videos" / name, tmp_path / folder / "camera.mp4")
+    options = ("--repository", repository, "--output", tmp_path / "out")
+    run("abn-client", *verb, tmp_path / "monday", *options)
+    assert "Give both in one call" in run("abn-client", *verb, tmp_path / "tuesday", *options, status=1).stderr

@@ -66,3 +66,20 @@ def test_perfect_maps_decode_to_the_action_wherever_it_lies(seconds, start_share
     assert temporal_iou(action, found.segments).max() > 0.75
     assert 0 <= found.segments.min() <= found.segments.max() <= seconds
     assert (np.diff(curves.seconds) > 0).all()
+
+
+def test_cutting_the_pool_on_a_long_video_keeps_the_same_proposals(monkeypatch):
+    def best(**options):
+        random = np.random.default_rng(0)
+
+        def boundary(inputs):
+            shapes = {"start": (32,), "end": (32,), "confidence": (2, 32, 32)}
+            return {name: random.random((len(inputs["features"]), *shape)) for name, shape in shapes.items()}
+
+        found = propose(boundary, np.zeros((3000, 1), np.float32), timeline(600), network("pyramid"), **options)[0]
+        return np.c_[found.segments, found.scores]
+
+    whole = best(top_k=400)
+    monkeypatch.setattr("abn_core.proposals._MIN_POOL", 2000)
+    np.testing.assert_array_equal(best(top_k=10), whole[:10])
+    np.testing.assert_array_equal(best(top_k=10**5, min_score=whole[299, 2]), whole[:300])

@@ -6,14 +6,14 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from abn_core.checkpoint import CHECKPOINT_FILES, CONFIG_FILE, WEIGHTS_FILE, read_config
+from abn_core.checkpoint import CONFIG_FILE, WEIGHTS_FILE, read_config
 from abn_core.config import ModelConfig, NetworkConfig
 from abn_core.model.boundary import BoundaryNetwork
 from abn_core.model.fusion import Fusion, Streams
 from abn_core.model.pretrained import load_every_key, read_weights_file
 from abn_core.proposals import Candidates, propose
 from abn_core.stages import Arrays
-from abn_core.storage import replacing_directory, settled
+from abn_core.storage import atomic_file, write_text
 from abn_core.windows import Timeline
 
 _FUSED_AT_ONCE = 2048
@@ -47,7 +47,7 @@ class Network(nn.Module):
 
 
 def load_network(checkpoint: Path) -> Network:
-    config, weights = read_config(checkpoint).network, settled(checkpoint) / WEIGHTS_FILE
+    config, weights = read_config(checkpoint).network, checkpoint / WEIGHTS_FILE
     assert config
     network = Network(config)
     load_every_key(network, read_weights_file(weights), weights)
@@ -56,6 +56,7 @@ def load_network(checkpoint: Path) -> Network:
 
 def save_checkpoint(network: Network, config: ModelConfig, checkpoint: Path) -> None:
     weights = {name: value.detach().cpu().contiguous() for name, value in network.state_dict().items()}
-    with replacing_directory(checkpoint, CHECKPOINT_FILES.__contains__) as scratch:
-        (scratch / CONFIG_FILE).write_text(config.model_dump_json(indent=1) + "\n", encoding="utf-8")
-        (scratch / WEIGHTS_FILE).write_bytes(safetensors.torch.save(weights))
+    # The config never changes within a run, so replacing the weights alone is atomic.
+    with atomic_file(checkpoint / WEIGHTS_FILE) as scratch:
+        scratch.write_bytes(safetensors.torch.save(weights))
+    write_text(checkpoint / CONFIG_FILE, config.model_dump_json(indent=1) + "\n")

@@ -25,7 +25,7 @@ from abn_core.errors import AbnError
 from abn_core.model.network import Network, save_checkpoint
 from abn_core.model.pretrained import read_weights_file
 from abn_core.presets import TrainingConfig
-from abn_core.storage import atomic_file, settled
+from abn_core.storage import atomic_file
 from abn_core.training.objective import losses
 from abn_core.training.samples import Batch, SampleMaker, collate
 
@@ -104,7 +104,7 @@ class Trainer:
         return {"network": self.network, "averaged": self.averaged, "optimizer": self.optimizer, "scaler": self.scaler}
 
     def resume(self) -> None:
-        path = settled(self.job.output) / STATE_FILE
+        path = self.job.output / STATE_FILE
         if not path.exists():
             refuse_existing_model(self.job.output)
             return

@@ -113,10 +113,12 @@ def infer(
     if duration and (len(inputs) > 1 or inputs[0].is_dir()):
         raise UsageError("--duration describes one feature file. For several, give --feature-rate.")
     suffix = output.suffix[1:].lower() if output else ""
+    format_name = output_format or (suffix if suffix in FORMATS else "table")
+    count = top_k or (100 if FORMATS[format_name].lists_all else None)
     options = InferOptions(
-        Request(top_k or 100, _label_names(labels), query, max_window),
+        Request(count, _label_names(labels), query, max_window, min_score),
         Selection(min_score, is_count_given=top_k is not None, is_ranking=query is not None),
-        output_format or (suffix if suffix in FORMATS else "table"),
+        format_name,
         output,
         clips,
         duration,

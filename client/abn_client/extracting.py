@@ -8,7 +8,7 @@ from abn_client.library import run_task
 from abn_client.model import ModelSource
 from abn_client.pipeline import Pipeline, Progress
 from abn_client.result import damage_message
-from abn_core.console import log
+from abn_core.console import log, printable
 from abn_core.errors import AbnError
 from abn_core.features import EXTRACTED_SUFFIX, HEADER_KEY, FeatureHeader, read_header, write_features
 from abn_core.repository import Manifest
@@ -23,7 +23,7 @@ def _stamp(item: Input, manifest: Manifest) -> str:
 def _extract(pipeline: Pipeline, item: Input, progress: Progress | None) -> tuple[Arrays, FeatureHeader]:
     stamp = _stamp(item, pipeline.manifest)  # before reading, so that a file that changes meanwhile is redone
     streams, header = pipeline.extract(item.path, progress)
-    return streams, header.changed(stamp=stamp)
+    return streams, header.changed(stamp=stamp, source=printable(str(item.path.resolve())))
 
 
 def extract_all(paths: Sequence[Path], source: ModelSource, output: Path, ray_address: str | None) -> bool:
@@ -37,6 +37,8 @@ def extract_all(paths: Sequence[Path], source: ModelSource, output: Path, ray_ad
             header = read_header(target)
         except AbnError:  # not there yet, or cut short
             header = None
+        if header:
+            item.refuse_to_replace(target, header.source)
         if header is None or header.damage or header.stamp != _stamp(item, manifest):
             pending.append(item)
     if len(pending) < len(items):

@@ -51,19 +51,19 @@ class _Report:
     def __init__(self, items: Sequence[Input], options: InferOptions, is_one_file_given: bool) -> None:
         self._items, self._options, self._format = items, options, FORMATS[options.output_format]
         self._listings: dict[str, Listing] = {}
-        self._is_folder = self._format.is_per_video and not is_one_file_given
+        self.is_folder = self._format.is_per_video and not is_one_file_given
         self._next_write_at, self._is_written = 0.0, True
-        if self._is_folder and not options.output:
+        if self.is_folder and not options.output:
             raise UsageError(f"{options.output_format} describes one video. For several, give a folder as --output.")
         for target in {self.target(item) for item in items}:
             if target:
                 refuse_foreign_file(target, self._format.signature)
         if options.output:
-            remove_partial_files(options.output if self._is_folder else options.output.parent)
+            remove_partial_files(options.output if self.is_folder else options.output.parent)
 
     def target(self, item: Input) -> Path | None:
         output = self._options.output
-        return output / f"{item.key}.{self._options.output_format}" if output and self._is_folder else output
+        return output / f"{item.key}.{self._options.output_format}" if output and self.is_folder else output
 
     def add(self, item: Input, result: Result, is_new: bool) -> None:
         listing, target = self._options.selection.listing(item.key, result, self._format), self.target(item)
@@ -108,7 +108,11 @@ def infer_all(
     journal, pending, is_whole = Journal(options.output) if options.output else None, [], True
     for item in items:
         target = report.target(item)
-        kept = journal.finished(item, _stamp(item, manifest.fingerprint, options)) if journal else None
+        kept = (
+            journal.finished(item, _stamp(item, manifest.fingerprint, options), target if report.is_folder else None)
+            if journal
+            else None
+        )
         if kept and target and (target.exists() or not FORMATS[options.output_format].is_per_video):
             report.add(item, kept, is_new=False)
             _cut_clips(item, kept, options, only_missing=True)

@@ -1,5 +1,6 @@
 """From the paths on a command line to named input files."""
 
+import filecmp
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -31,6 +32,14 @@ class Input:
                 return digest(f"{status.st_size} {status.st_mtime_ns}", head, file.read())
         except OSError:
             return ""  # reading it will report why
+
+    def refuse_to_replace(self, target: Path, earlier_source: str) -> None:
+        """`target` was written for `earlier_source`. Unless that has moved or is a copy, it is a namesake's."""
+        earlier = Path(earlier_source)
+        if earlier.is_file() and self.path.is_file() and not filecmp.cmp(earlier, self.path):
+            raise AbnError(
+                f"{target} belongs to {earlier}, not {self.path}. Give both in one call, or another --output."
+            )
 
 
 def _keys(paths: list[Path]) -> list[str]:

@@ -5,6 +5,7 @@ from pathlib import Path
 from abn_client.inputs import Input
 from abn_client.result import Proposal, Result
 from abn_core.config import FORMAT_VERSION, Settings
+from abn_core.console import printable
 from abn_core.errors import AbnError
 from abn_core.storage import digest, read_json, remove_partial_files, write_text
 
@@ -12,6 +13,7 @@ from abn_core.storage import digest, read_json, remove_partial_files, write_text
 class _Entry(Settings):
     format_version: int = FORMAT_VERSION
     stamp: str
+    source: str
     duration_seconds: float
     confident_score: float
     fingerprint: str
@@ -27,16 +29,21 @@ class Journal:
     def _path(self, item: Input) -> Path:
         return self._folder / f"{digest(item.key)}.json"
 
-    def finished(self, item: Input, stamp: str) -> Result | None:
+    def finished(self, item: Input, stamp: str, own_file: Path | None) -> Result | None:
+        """`own_file` is an output that holds this video alone."""
         try:
             entry = _Entry.parse(read_json(self._path(item)), item.key)
         except AbnError:  # not there, or damaged: either way the video is done again
             return None
+        if own_file and own_file.exists():
+            item.refuse_to_replace(own_file, entry.source)
         result = Result(item.path, entry.duration_seconds, entry.proposals, entry.confident_score, entry.fingerprint)
         return result if entry.stamp == stamp else None
 
     def record(self, item: Input, stamp: str, result: Result) -> None:
         entry = _Entry(
-            stamp=stamp, **{name: getattr(result, name) for name in _Entry.model_fields if hasattr(result, name)}
+            stamp=stamp,
+            source=printable(str(item.path.resolve())),
+            **{name: getattr(result, name) for name in _Entry.model_fields if hasattr(result, name)},
         )
         write_text(self._path(item), entry.model_dump_json())

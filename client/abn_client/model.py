@@ -103,7 +103,7 @@ class Model:
         self,
         video: PathLike,
         *,
-        top_k: int = 100,
+        top_k: int | None = 100,
         labels: Sequence[str] | None = None,
         query: str | None = None,
         max_window_seconds: float | None = None,

@@ -28,13 +28,14 @@ _QUERY_CANDIDATES = 500
 
 @dataclass(frozen=True)
 class Request:
-    top_k: int = 100
+    top_k: int | None = 100  # None asks for all that reach `min_score`, or the model's bar for confident
     labels: Sequence[str] | None = None
     query: str | None = None
     max_window_seconds: float | None = None
+    min_score: float | None = None
 
     def __post_init__(self) -> None:
-        if not 1 <= self.top_k <= MAX_TOP_K:
+        if self.top_k is not None and not 1 <= self.top_k <= MAX_TOP_K:
             raise UsageError(f"top-k must be from 1 to {MAX_TOP_K}, not {self.top_k}.")
 
 
@@ -83,9 +84,13 @@ class Pipeline:
         self, path: Path, streams: Arrays, timeline: Timeline, request: Request, labels: Labels, damage: str | None
     ) -> Result:
         network = self.network(request.max_window_seconds)
-        count = max(request.top_k, _QUERY_CANDIDATES) if labels.is_query else request.top_k
+        count, min_score = request.top_k or MAX_TOP_K, 0.0
+        if labels.is_query:
+            count = max(request.top_k or 0, _QUERY_CANDIDATES)
+        elif request.top_k is None:
+            min_score = network.decoding.confident_score if request.min_score is None else request.min_score
         with self.runner.timings.measure("post-processing"):
-            found, curves = propose(self.boundary, streams["feature"], timeline, network, count)
+            found, curves = propose(self.boundary, streams["feature"], timeline, network, count, min_score)
             proposals = labels.proposals(found, streams.get("embedding"), timeline)[: request.top_k]
         # A query's scores are relative, so its bar is too.
         confident = proposals[0].score / 2 if labels.is_query and proposals else network.decoding.confident_score

@@ -42,15 +42,15 @@ class Result:
 
     def highlights(self, min_score: float | None = None) -> list[Proposal]:
         """The confident proposals that mostly do not overlap a better one, in order of time."""
-        kept: list[Proposal] = []
-        for each in self.proposals:
-            if each.score >= (self.confident_score if min_score is None else min_score) and not any(
-                min(each.end_seconds, other.end_seconds) - max(each.start_seconds, other.start_seconds)
-                > _SAME_ACTION_SHARE
-                * min(each.end_seconds - each.start_seconds, other.end_seconds - other.start_seconds)
-                for other in kept
-            ):
+        bar = self.confident_score if min_score is None else min_score
+        confident = [each for each in self.proposals if each.score >= bar]
+        starts, ends = np.array([(each.start_seconds, each.end_seconds) for each in confident]).reshape(-1, 2).T
+        is_covered, kept = np.zeros(len(confident), bool), []
+        for index, each in enumerate(confident):
+            if not is_covered[index]:
                 kept.append(each)
+                overlap = np.minimum(ends, ends[index]) - np.maximum(starts, starts[index])
+                is_covered |= overlap > _SAME_ACTION_SHARE * np.minimum(ends - starts, ends[index] - starts[index])
         return sorted(kept, key=lambda each: each.start_seconds)
 
 

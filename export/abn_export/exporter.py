@@ -149,7 +149,7 @@ def export_repository(source: Path | ModelConfig, output: Path, options: ExportO
         if checkpoint:
             repository.checkpoint.mkdir()
             for file in CHECKPOINT_FILES:
-                shutil.copyfile(settled(checkpoint) / file, repository.checkpoint / file)
+                shutil.copyfile(checkpoint / file, repository.checkpoint / file)
         sizes = {name: repository.graph(name).stat().st_size for name in manifest.stages}
         write_text(repository.asset("manifest"), manifest.changed(graph_bytes=sizes).model_dump_json(indent=1))
         if options.trt:

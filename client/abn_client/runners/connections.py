@@ -81,7 +81,9 @@ class Connection(ABC):
                 return
             names = status.get("regions", {}) if isinstance(status, dict) else [each["name"] for each in status]
             is_clean = True
-            for name in (each for each in names if each.startswith(_REGION_PREFIX) and not (_SHARED_FOLDER / each).exists()):
+            for name in (
+                each for each in names if each.startswith(_REGION_PREFIX) and not (_SHARED_FOLDER / each).exists()
+            ):
                 try:
                     self.control("unregister_system_shared_memory", name)
                 except CallFailedError:  # Triton 2.51 counts a region as in use for a moment after its answer
