@@ -128,6 +128,11 @@ def test_ray_survives_a_killed_worker(through_triton, videos, clip, repository, 
             for each in psutil.Process(process.pid).children(recursive=True)
             if "MapWorker" in " ".join(each.cmdline())
         ]
+        sockets = [
+            each for child in psutil.Process(process.pid).children(recursive=True) for each in child.net_connections()
+        ]
+        addresses = {end.ip.removeprefix("::ffff:") for each in sockets for end in (each.laddr, each.raddr) if end}
+        assert addresses <= {"127.0.0.1", "::1"}
         workers[0].kill()
         assert len(results(output)) < 15
         messages = process.communicate(timeout=300)[1]

@@ -90,5 +90,6 @@ def save_all(folder):
         epochs = 4
         batch_windows = 8
         learning_rate = 0.01
+        channel_dropout = 0.1
         """
     )

@@ -23,6 +23,7 @@ class TrainingConfig(Settings):
     schedule: Literal["constant", "cosine"] = "constant"
     average_weights: bool = False
     stretch: Annotated[float, Field(ge=1, le=4)] = 1.0  # above 1, windows shift and stretch by up to this factor
+    channel_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0  # of standardised features, for a whole window
     rebalance_videos: bool = False  # the ABN paper's augmentation
     validation_share: Annotated[float, Field(gt=0, lt=1)] = 0.15
     seed: Annotated[int, Field(ge=0)] = 0

@@ -91,6 +91,7 @@ class FeatureLoader:
 
     def __init__(self, network: Network) -> None:
         self._network, self._cached_bytes = network, 0
+        self.standardised_streams = list(network.fusion.standardisers)
         self._cache: OrderedDict[FeatureSource, Streams] = OrderedDict()
 
     def _read(self, video: Video) -> Streams:

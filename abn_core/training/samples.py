@@ -1,7 +1,7 @@
 """Training windows, and batches of them."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -56,6 +56,14 @@ def jittered(window: Window, duration_seconds: float, stretch: float, random: np
     return Window(start, length / window.steps, window.steps, video_seconds=window.video_seconds)
 
 
+def _with_channels_dropped(sample: Sample, names: Iterable[str], share: float) -> Sample:
+    """The same channels throughout the window, which leaves its self-similarity nearly as it was."""
+    streams = dict(sample.streams)
+    for name in names if share else ():
+        streams[name] = streams[name] * (torch.rand(streams[name].shape[-1]) >= share) / (1 - share) ** 0.5
+    return replace(sample, streams=streams)
+
+
 def _rebalanced(videos: Sequence[Video]) -> list[Video]:
     """The ABN paper's augmentation: no videos that are all action, and those with short actions twice."""
     shares = [
@@ -82,9 +90,10 @@ def video_samples(
         segments, labels = video.actions()
         classes = np.array([class_indices.get(label, NO_CLASS) for label in labels], int)
         window = jittered(window, video.timeline.duration_seconds, training.stretch, random)
-        return cut_sample(
+        sample = cut_sample(
             loader.prepared(video), video.timeline, window, segments, classes, network.boundary.max_duration_steps
         )
+        return _with_channels_dropped(sample, loader.standardised_streams, training.channel_dropout)
 
     return [
         partial(make, video, window)
