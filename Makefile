@@ -7,7 +7,7 @@ demo: .venv/.installed $(if $(filter file,$(origin VIDEO)),$(VIDEO))
 	.venv/bin/abn-client infer "$$VIDEO"
 
 test: .venv/.installed-dev
-	.venv/bin/pytest
+	OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/.installed-dev
 	.venv/bin/ruff check .

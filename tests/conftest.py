@@ -20,6 +20,8 @@ settings.load_profile("seeded")
 
 ROOT, COMMANDS = Path(__file__).parents[1], Path(sys.executable).parent
 CLIP_ACTIONS = [(3.0, 5.0), (9.0, 11.5), (16.0, 18.0), (24.0, 26.0), (33.0, 35.5)]
+RUNS_SLOW_TESTS = bool(os.environ.get("ABN_SLOW_TESTS"))
+slow = pytest.mark.skipif(not RUNS_SLOW_TESTS, reason="set ABN_SLOW_TESTS=1")
 
 
 def command(name, *arguments):

@@ -6,9 +6,10 @@ import subprocess
 import sys
 
 from abn_bench.report import Report
-from conftest import ROOT, run
+from conftest import ROOT, run, slow
 
 
+@slow
 def test_a_report_on_the_users_own_model_video_and_server(repository, server, dataset, tmp_path):
     shutil.copytree(dataset, tmp_path / "data/room")
     common = (

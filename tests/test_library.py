@@ -12,7 +12,7 @@ import pytest
 
 from abn_client.inputs import find_inputs
 from abn_core.features import FeatureSource
-from conftest import command, run
+from conftest import command, run, slow
 from footage import action_video
 
 
@@ -68,7 +68,7 @@ def test_a_rerun_redoes_only_what_changed_and_bad_videos_do_not_stop_the_rest(
     assert results(output)["video2"] != first["video2"]
 
 
-@pytest.mark.parametrize("verb", ["infer", "extract"])
+@pytest.mark.parametrize("verb", ["infer", pytest.param("extract", marks=slow)])
 def test_kill_9_at_ten_moments_then_a_rerun_equals_a_clean_run(verb, videos, repository, tmp_path):
     def arguments(name):
         return (
@@ -111,6 +111,7 @@ def test_extract_resumes_and_matches_through_triton(videos, repository, server, 
     )
 
 
+@slow
 @pytest.mark.parametrize("through_triton", [False, True])
 def test_ray_survives_a_killed_worker(through_triton, videos, clip, repository, server, tmp_path):
     pytest.importorskip("ray")
@@ -120,8 +121,11 @@ def test_ray_survives_a_killed_worker(through_triton, videos, clip, repository, 
     run("abn-client", "infer", videos, *source, "--top-k", 3, "--output", tmp_path / "plain.json")
     arguments = ("infer", videos, *source, "--top-k", 3, "--output", output := tmp_path / "ray.json", "--ray", "local")
     with subprocess.Popen(command("abn-client", *arguments), stderr=subprocess.PIPE, text=True) as process:
+        deadline = time.monotonic() + 120
         while not output.exists() and process.poll() is None:
             time.sleep(0.01)
+            if time.monotonic() > deadline:
+                process.terminate()
         assert process.poll() is None, process.stderr.read()
         workers = [
             each

@@ -18,7 +18,7 @@ from abn_core.repository import Repository
 from abn_export.plans import RTX_ENGINE_FILE
 from abn_export.server import serving
 from abn_export.triton_config import config_text, model_configs
-from conftest import ROOT, assert_same_proposals, run, table
+from conftest import ROOT, assert_same_proposals, run, slow, table
 from footage import write_video
 
 
@@ -68,6 +68,7 @@ def test_an_empty_room_and_a_black_video_show_nothing_confident(starter, tmp_pat
         assert starter.infer(video).highlights() == []
 
 
+@slow
 def test_real_footage_gives_the_same_everywhere_and_depends_on_content(starter, starter_server, shared, tmp_path):
     with open_video(shared / "data/visitors/videos/visitors.mp4") as video:
         shown = itertools.takewhile(lambda each: each.start_seconds < 30, video.frames())
@@ -82,6 +83,7 @@ def test_real_footage_gives_the_same_everywhere_and_depends_on_content(starter, 
     assert starter.infer(frozen).highlights() == []
 
 
+@slow
 def test_fp16_compiles_and_agrees_on_real_frames(request, tmp_path):
     done = run("abn-export", "--trt", "fp16", "--output", tmp_path / "fp16")
     half, full = Repository.open(tmp_path / "fp16"), cached_repository()
@@ -103,7 +105,7 @@ def test_fp16_compiles_and_agrees_on_real_frames(request, tmp_path):
     for name in ("feature_map", "embedding", "environment", "feature"):
         ours, theirs = (each[name].reshape(10, -1) for each in answers)
         cosines = (ours * theirs).sum(axis=1) / np.linalg.norm(ours, axis=1) / np.linalg.norm(theirs, axis=1)
-        print(name, cosines.min())
+        print(f"{name}: lowest cosine {cosines.min():.6f}")
         assert cosines.min() >= 0.999, name
 
 

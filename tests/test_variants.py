@@ -1,4 +1,4 @@
-"""Every variant through extract, fit, export with its parity check, TensorRT, Triton and inference."""
+"""Every variant through extract, fit, export with its parity check and inference; with slow tests, Triton and TensorRT."""
 
 import json
 import shutil
@@ -15,7 +15,7 @@ from abn_core.training.predict import predict_from_checkpoint
 from abn_export.exporter import ExportOptions, export_repository
 from abn_export.plans import build_engine
 from abn_export.server import serving
-from conftest import extract_with, run, table
+from conftest import RUNS_SLOW_TESTS, extract_with, run, table
 from tiny_models import DEPTHS, RCNN
 
 XCLIP = {"kind": "xclip", "weights": "xclip", "frame_pixels": 64}
@@ -90,18 +90,16 @@ def test_variant(name, pretrained, dataset, features, tmp_path):
     video = dataset / "videos/video7.mp4"
     with Model(repository.root) as model:
         embedded = model.infer(video, top_k=5)
-    with serving(repository) as server, Model(url=server.url()) as model:
-        np.testing.assert_allclose(table(model.infer(video, top_k=5))[:, 2], table(embedded)[:, 2], atol=1e-4)
     stored = predict_from_checkpoint(tmp_path / "checkpoint", features, read_annotations(annotations).subset("val"), 5)
     np.testing.assert_allclose(stored["video7"].scores, table(embedded)[:, 2], atol=2e-3)
     assert {each.label for each in embedded.proposals} == {"slide"}
+    if not RUNS_SLOW_TESTS:
+        return
+    with serving(repository) as server, Model(url=server.url()) as model:
+        np.testing.assert_allclose(table(model.infer(video, top_k=5))[:, 2], table(embedded)[:, 2], atol=1e-4)
     if rtx := installed("tensorrt_rtx"):
         for stage, spec in repository.manifest.stages.items():
-            if (stage, tables["base"]) in (
-                ("fusion", "tiny.toml"),
-                ("boundary", tables["base"]),
-            ) or "extractor" in tables:
-                assert len(build_engine(rtx, repository.graph(stage), spec, None)) > 1000
+            assert len(build_engine(rtx, repository.graph(stage), spec, None)) > 1000
 
 
 @pytest.mark.parametrize("form", ["npy", "csv", "authors"])

@@ -2,6 +2,6 @@
 
 from collections.abc import Callable
 
-from abn_core.stages import Arrays
+import numpy as np
 
-Engine = Callable[[Arrays], Arrays]
+Engine = Callable[[dict[str, np.ndarray]], dict[str, np.ndarray]]

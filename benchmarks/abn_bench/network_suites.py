@@ -135,7 +135,8 @@ def stages(subject: Subject) -> Suite:
                     unit = {"detector": "frames", "boundary": "windows", "text": "phrases"}.get(stage, "snippets")
                     measurements.append(Measurement.of(title, seconds, items, f"{unit}/s"))
     return Suite(
-        method="One call at a time on one worker. On a CPU, ONNX Runtime runs two workers with half the cores each, so "
+        method="One call at a time on one worker. On a CPU, ONNX Runtime runs the detector, backbone and "
+        "fusion on two workers with half the cores each, so "
         "its pipeline has twice this throughput; PyTorch's one worker has all the cores.",
         measurements=measurements,
         not_measured=[]

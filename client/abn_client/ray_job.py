@@ -34,14 +34,15 @@ def _connect(address: str) -> Any:
     write_text(scratch_home / "ray_bootstrap_config.yaml", "{}\n")
     try:
         os.environ["HOME"] = str(scratch_home)
-        ray.init(address, include_dashboard=False, runtime_env={"env_vars": {"HOME": home}}, **options)
+        ray.init(address, include_dashboard=False, **options)
     finally:
         os.environ["HOME"] = home
     return ray
 
 
 class _RayWorker(Generic[T]):
-    def __init__(self, source: ModelSource, task: Task[T]) -> None:
+    def __init__(self, source: ModelSource, task: Task[T], environment: dict[str, str]) -> None:
+        os.environ.update(environment)
         self._source, self._task = source, task
         self._model: Model | None = None
 
@@ -75,7 +76,7 @@ def run_on_ray(
         ]
         done = ray.data.from_items(rows, override_num_blocks=len(rows)).map(
             _RayWorker,
-            fn_constructor_args=(source, task),
+            fn_constructor_args=(source, task, {"HOME": str(Path.home())} if address == "local" else {}),
             compute=ray.data.ActorPoolStrategy(min_size=1, max_size=workers, initial_size=workers),
             num_cpus=cores,
             num_gpus=gpus,

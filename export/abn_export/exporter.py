@@ -87,6 +87,8 @@ def _write_graph(stage: Stage, repository: Repository, upstream: Arrays) -> Arra
         stage.to_mixed_precision()
         graphs.spell_out_attention(stage)
     model = graphs.trace(stage, {name: array[:_TRACED_BATCH] for name, array in inputs.items()})
+    if spec.name == "detector" and not repository.manifest.tensorrt:  # its frozen batch norms are slow to fold
+        model = graphs.folded(model, repository.graph(spec.name))
     model = graphs.quantised(model) if precision == "int8" else model
     graphs.save(model, spec, repository.manifest.fingerprint, repository.graph(spec.name))
     actual = OnnxEngine(repository.graph(spec.name))(inputs)

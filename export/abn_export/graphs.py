@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import torch
 from onnx import helper, numpy_helper
 
@@ -39,6 +40,15 @@ def spell_out_attention(stage: Stage) -> None:
     for module in stage.modules():
         if choose := getattr(module, "set_attn_implementation", None):
             choose("eager")
+
+
+def folded(model: onnx.ModelProto, scratch: Path) -> onnx.ModelProto:
+    """Does once what ONNX Runtime would do at every start. Its basic level keeps to standard operators."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath, options.log_severity_level = str(scratch), 3
+    onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    return onnx.load(scratch)
 
 
 def quantised(model: onnx.ModelProto) -> onnx.ModelProto:

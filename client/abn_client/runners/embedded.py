@@ -12,7 +12,7 @@ from abn_core.engines.onnx_runtime import OnnxEngine, has_cuda_provider
 from abn_core.engines.tensorrt import PLAN_FILE, TensorRtEngine, has_usable_plans
 from abn_core.errors import AbnError
 from abn_core.repository import Repository
-from abn_core.stages import Arrays
+from abn_core.stages import SNIPPET_STAGES, Arrays
 
 _CPU_BATCH_SNIPPETS, _GPU_BATCH_SNIPPETS = 10, 80
 
@@ -60,11 +60,11 @@ def _tensorrt(repository: Repository) -> EmbeddedRunner:
 
 
 def _onnx_runtime(repository: Repository, cuda: bool) -> EmbeddedRunner:
-    # Two batches on half the cores each: no thread then waits for one that the decoder has displaced.
+    # Two batches of snippets on half the cores each: no thread then waits for one that the decoder has displaced.
     workers = 2 if cuda or usable_cores() % 2 == 0 else 1
 
     def load(stage: str) -> Engine:
-        return OnnxEngine(repository.graph(stage), cuda, usable_cores() // workers)
+        return OnnxEngine(repository.graph(stage), cuda, usable_cores() // (workers if stage in SNIPPET_STAGES else 1))
 
     return EmbeddedRunner(repository, load, f"ONNX Runtime on {gpu_name() if cuda else 'the CPU'}", cuda, workers)
 
