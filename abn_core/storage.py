@@ -127,7 +127,7 @@ def replacing_directory(directory: Path, is_replaced: Callable[[str], bool]) -> 
         raise AbnError(f"{directory} is a mount point or holds the working folder. Give a folder inside it.")
     directory.parent.mkdir(parents=True, exist_ok=True)
     scratch, previous = _sibling(directory, "next"), _sibling(directory, "previous")
-    with FileLock(cache_directory() / f"{digest(str(directory))}.lock"):
+    with FileLock(cache_directory() / "locks" / digest(str(directory))):
         try:
             if settled(directory) == previous:
                 previous.rename(directory)
@@ -161,6 +161,7 @@ def link_tree(source: Path, target: Path, skip: Callable[[str], bool]) -> None:
 def tree_stamp(root: Path) -> str:
     """Changes whenever a file at or under `root` is written, added or removed."""
     files = sorted(path for path in (root, *root.rglob("*")) if path.is_file() and path.name != _SEAL_FILE)
+    files = [path for path in files if path.suffix != ".pyc"]
     return digest(*(f"{path.relative_to(root)} {path.stat().st_size} {path.stat().st_mtime_ns}" for path in files))
 
 

@@ -202,3 +202,13 @@ def test_the_page_plays_seeks_and_shows_agents(model, clip, tmp_path):
         assert page.locator("h1").text_content() == HOSTILE
         assert page.locator("polyline").count() == 2
         assert not surprises
+
+
+def test_a_wrong_file_gets_one_line_before_any_model_is_fetched(tmp_path, monkeypatch):
+    monkeypatch.setenv("ABN_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "empty.mp4").touch()
+    (tmp_path / "notes.mp4").write_text("not a video")
+    for name, cause in (("missing.mp4", "does not exist"), ("empty.mp4", "is empty"), ("notes.mp4", "is not a video")):
+        (line,) = run("abn-client", "infer", tmp_path / name, status=1).stderr.splitlines()
+        assert cause in line
+    assert not (tmp_path / "cache").exists()

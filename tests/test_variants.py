@@ -1,4 +1,4 @@
-"""Every variant through extract, fit, export with its parity check and inference; with slow tests, Triton and TensorRT."""
+"""Every variant through extract, fit, export, parity and inference; with slow tests, Triton and TensorRT too."""
 
 import json
 import shutil

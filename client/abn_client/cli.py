@@ -67,10 +67,13 @@ def _label_names(labels: str | None) -> list[str] | None:
     return read_words(Path(labels)) if is_file else labels.split(",")
 
 
-def _check_lone_input(inputs: list[Path]) -> None:
-    """A mistyped path should not wait for a model to download."""
-    if len(inputs) == 1 and not inputs[0].exists():
-        raise AbnError(f"{inputs[0]} does not exist. Check the path.")
+def _check_lone_input(inputs: list[Path], may_be_features: bool) -> None:
+    """A wrong file should not wait for a model to download or load."""
+    if len(inputs) == 1 and not inputs[0].is_dir() and not (may_be_features and inputs[0].exists()):
+        from abn_client.video.reader import open_video
+
+        with open_video(inputs[0]):
+            pass
 
 
 @app.command()
@@ -105,7 +108,7 @@ def infer(
     client_key: Pem = None,
 ) -> None:
     """Propose, label and list the actions in videos."""
-    _check_lone_input(inputs)
+    _check_lone_input(inputs, may_be_features=bool(repository or url))
     from abn_client.inferring import InferOptions, infer_all
     from abn_client.outputs.formats import FORMATS, Selection
     from abn_client.pipeline import Request
@@ -145,7 +148,7 @@ def extract(
     client_key: Pem = None,
 ) -> None:
     """Store the features that `abn-train` learns from."""
-    _check_lone_input(inputs)
+    _check_lone_input(inputs, may_be_features=False)
     from abn_client.extracting import extract_all
 
     raise typer.Exit(0 if extract_all(inputs, _source(context), output, ray) else 1)

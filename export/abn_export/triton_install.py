@@ -62,6 +62,5 @@ def find_triton() -> Triton:
         # The backend embeds whichever Python is first on PATH.
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]),
         "LD_LIBRARY_PATH": os.pathsep.join(str(each) for each in libraries if each),
-        "PYTHONDONTWRITEBYTECODE": "1",
     }
     return Triton(home / "pytriton" / "tritonserver" / "bin" / "tritonserver", environment, is_bundled=True)
