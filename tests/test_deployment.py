@@ -66,6 +66,7 @@ def test_the_entry_script_serves_a_chosen_version_without_the_packages_that_the_
             next(line for line in process.stderr if line.startswith("Ready"))
             status = server_status(f"127.0.0.1:{ports.grpc}")
             process.terminate()
+            process.communicate()
         assert (process.returncode, {each.version for each in status.models}) == (0, {str(version)})
         assert status.fingerprint == Repository.open(tmp_path / "models", version).manifest.fingerprint
 

@@ -42,12 +42,13 @@ def test_matches_the_official_evaluator(name, shared):
     assert {key: found[key] for key in expected} == pytest.approx(expected, abs=1e-6)
 
 
-def test_class_subtree(shared):
+def test_class_subtree(shared, caplog):
     annotations = read_annotations(shared / "oracles/evaluation/activitynet13_truth.json")
-    for node, classes in (("Sports, Exercise, and Recreation", 87), ("Socializing, Relaxing, and Leisure", 38)):
+    for node, classes in (("Sports, Exercise, and Recreation", 86), ("Socializing, Relaxing, and Leisure", 38)):
         assert (
             len({label for each in annotations.select("training", node).values() for label in each.labels}) == classes
         )
+    assert "The class tree lacks volleyball" in caplog.text  # the paper's 87th sport, which the tree names otherwise
 
 
 def test_blind_pyramid_baseline(shared):

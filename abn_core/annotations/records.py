@@ -106,8 +106,15 @@ class Annotations:
             raise AbnError(f"{self.path}: each taxonomy entry needs nodeId, nodeName and parentId.") from None
         if not chosen:
             raise AbnError(f"{self.path} has no class {node_name!r} in its taxonomy. Check the spelling.")
-        names = {name for _, _, name in chosen}
-        videos = {key: truth for key, truth in self.videos.items() if truth.labels and names.issuperset(truth.labels)}
+        names = {name.casefold() for _, _, name in chosen}
+        labels = {label.casefold() for truth in self.videos.values() for label in truth.labels}
+        if unplaced := sorted(labels - {name.casefold() for _, _, name in nodes}):
+            log.warning("The class tree lacks %s, so those videos are left out.", name_some(unplaced))
+        videos = {
+            key: truth
+            for key, truth in self.videos.items()
+            if truth.labels and names.issuperset(map(str.casefold, truth.labels))
+        }
         log.info("%d of %d videos lie under %r.", len(videos), len(self.videos), node_name)
         return Annotations(self.path, videos, self.taxonomy)
 

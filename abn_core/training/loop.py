@@ -5,7 +5,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -56,17 +56,15 @@ def epoch_steps(samples: int, training: TrainingConfig) -> int:
 def training_device() -> Iterator[torch.device]:
     """Joins the process group when `torchrun` started us."""
     device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
-    torch.set_flush_denormal(True)  # masked attention makes many, and they slow a CPU by a fifth
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if not distributed.is_torchelastic_launched():
+    with ExitStack() as stack:
+        if distributed.is_torchelastic_launched():
+            distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=4))
+            stack.callback(distributed.destroy_process_group)
+        torch.set_flush_denormal(True)  # masked attention makes many, and they slow a CPU by a fifth
+        stack.callback(torch.set_flush_denormal, False)
         yield device
-        return
-    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=4))
-    try:
-        yield device
-    finally:
-        distributed.destroy_process_group()
 
 
 class _Losses(nn.Module):
