@@ -96,8 +96,8 @@ def window_maps(
     """Runs the boundary network on each window. `features` lacks the first `dropped` snippets of a live source."""
     for at in range(0, len(windows), BOUNDARY_BATCH):
         batch = windows[at : at + BOUNDARY_BATCH]
-        resampled = [
-            weights @ features[rows.start - dropped : rows.stop - dropped]
+        resampled = [  # not `@`: the BLAS threads would go on spinning on the cores that the network needs next
+            np.einsum("sn,nf->sf", weights, features[rows.start - dropped : rows.stop - dropped])
             for rows, weights in map(timeline.resampling, batch)
         ]
         time_scale = np.array([window.time_scale for window in batch], np.float32)

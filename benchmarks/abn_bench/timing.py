@@ -20,6 +20,7 @@ from abn_core.repository import Repository
 from abn_export.server import serving
 
 REAL_TIME = "x real time"
+_SETTLE_SECONDS = 0.05  # for the previous work's threads to stop spinning
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Subject:
 
 
 def seconds_of(work: Callable[[], object]) -> float:
+    time.sleep(_SETTLE_SECONDS)
     started = time.perf_counter()
     work()
     return time.perf_counter() - started

@@ -14,7 +14,8 @@ from abn_core.errors import AbnError
 from abn_core.repository import Repository
 from abn_core.stages import SNIPPET_STAGES, Arrays
 
-_CPU_BATCH_SNIPPETS, _GPU_BATCH_SNIPPETS = 10, 80
+# On a CPU a larger batch is no faster, and leaves one worker idle for longer at the end.
+_CPU_BATCH_SNIPPETS, _GPU_BATCH_SNIPPETS = 5, 80
 
 
 class EmbeddedRunner(Runner):
