@@ -235,13 +235,19 @@ def test_with_no_server_left_finished_videos_are_kept(repository, clip, tmp_path
 def test_abn_serve_listens_on_loopback_and_stops_cleanly_under_an_open_stream(repository, clip):
     ports = Ports.free()
     arguments = [each for name, port in vars(ports).items() for each in (f"--{name}-port", port)]
-    with subprocess.Popen(command("abn-serve", repository, *arguments), stderr=subprocess.PIPE, text=True) as process:
+    with ExitStack() as stack:
+        process = subprocess.Popen(command("abn-serve", repository, *arguments), stderr=subprocess.PIPE, text=True)
+        stack.enter_context(process)
+        stack.callback(process.terminate)  # or a failed assertion would wait for it for ever
         next(line for line in process.stderr if line.startswith("Ready"))
         children = psutil.Process(process.pid).children(recursive=True)
-        listening = {each.laddr for child in children for each in child.net_connections() if each.status == "LISTEN"}
-        assert {(ip.removeprefix("::ffff:"), port) for ip, port in listening} == {
-            ("127.0.0.1", port) for port in vars(ports).values()
-        }
+
+        def listening():
+            sockets = [each for child in children for each in child.net_connections() if each.status == "LISTEN"]
+            return {(each.laddr.ip.removeprefix("::ffff:"), each.laddr.port) for each in sockets}
+
+        wait_for(lambda: len(listening()) >= 3)  # the metrics port opens just after the server is ready
+        assert listening() == {("127.0.0.1", port) for port in vars(ports).values()}
         assert "Change --grpc-port" in run("abn-serve", repository, *arguments, status=1).stderr
         with Model(url=f"127.0.0.1:{ports.grpc}", connection=ConnectionOptions(shared_memory=False)) as remote:
             remote.infer(clip)
