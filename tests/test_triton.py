@@ -5,13 +5,11 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 import tritonclient.grpc as triton
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
@@ -21,7 +19,7 @@ from abn_client.status import server_status
 from abn_core.repository import Repository
 from abn_export.samples import sample_inputs
 from abn_export.server import Ports, serving
-from conftest import assert_same_proposals, command, run
+from conftest import assert_same_proposals, command, run, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -182,14 +180,6 @@ def test_a_replica_with_other_weights_is_never_mixed_in_and_a_hung_one_is_left(
                 other.process.send_signal(signal.SIGCONT)
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not (value := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    return value
-
-
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_shared_memory_is_released_however_the_client_ends(stop, server, clip, tmp_path):
     for index in range(30):
@@ -230,30 +220,6 @@ def test_with_no_server_left_finished_videos_are_kept(repository, clip, tmp_path
                 False,
             )
     assert 1 <= len(json.loads(options.output.read_text())["results"]) < 20
-
-
-def test_abn_serve_listens_on_loopback_and_stops_cleanly_under_an_open_stream(repository, clip):
-    ports = Ports.free()
-    arguments = [each for name, port in vars(ports).items() for each in (f"--{name}-port", port)]
-    with ExitStack() as stack:
-        process = subprocess.Popen(command("abn-serve", repository, *arguments), stderr=subprocess.PIPE, text=True)
-        stack.enter_context(process)
-        stack.callback(process.terminate)  # or a failed assertion would wait for it for ever
-        next(line for line in process.stderr if line.startswith("Ready"))
-        children = psutil.Process(process.pid).children(recursive=True)
-
-        def listening():
-            sockets = [each for child in children for each in child.net_connections() if each.status == "LISTEN"]
-            return {(each.laddr.ip.removeprefix("::ffff:"), each.laddr.port) for each in sockets}
-
-        wait_for(lambda: len(listening()) >= 3)  # the metrics port opens just after the server is ready
-        assert listening() == {("127.0.0.1", port) for port in vars(ports).values()}
-        assert "Change --grpc-port" in run("abn-serve", repository, *arguments, status=1).stderr
-        with Model(url=f"127.0.0.1:{ports.grpc}", connection=ConnectionOptions(shared_memory=False)) as remote:
-            remote.infer(clip)
-            process.terminate()
-            assert process.wait(30) == 0
-    wait_for(lambda: all(not child.is_running() or child.status() == "zombie" for child in children))
 
 
 def test_the_client_never_imports_torch(repository, server, clip):

@@ -27,6 +27,7 @@ from abn_export.served_layout import lay_out
 from abn_export.triton_install import Triton, find_triton
 
 _START_SECONDS = 600
+_START_ATTEMPTS = 3  # the Python backend can abort in a shared-memory lock while models load
 _DRAIN_SECONDS = 3
 _STOP_SECONDS = _DRAIN_SECONDS + 5  # an open gRPC stream can hold Triton for good
 _NO_GPU_NOTICE = re.compile(rb"(?i)cuda ?driver|pinned (system )?memory")  # logged as errors, though all is well
@@ -121,6 +122,34 @@ def _stop(process: subprocess.Popen[bytes], region_prefix: str) -> None:
 
 
 @contextmanager
+def _running(command: list[str], environment: dict[str, str], region_prefix: str) -> Iterator[subprocess.Popen[bytes]]:
+    process = subprocess.Popen(
+        [sys.executable, "-c", _DIE_WITH_PARENT, *command],
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
+    )
+    relay = threading.Thread(target=_relay_messages, args=(process.stdout,), daemon=True)
+    relay.start()
+    try:
+        yield process
+    finally:
+        _stop(process, region_prefix)
+        relay.join(1)
+
+
+def _becomes_ready(process: subprocess.Popen[bytes], host: str, port: int) -> bool:
+    deadline = time.monotonic() + _START_SECONDS
+    while not _is_ready(host, port):
+        if process.poll() is not None or time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+    return True
+
+
+@contextmanager
 def serving(
     repository: Repository, host: str = "127.0.0.1", ports: Ports | None = None, arguments: Sequence[str] = ()
 ) -> Iterator[Server]:
@@ -133,23 +162,17 @@ def serving(
     with tempfile.TemporaryDirectory(prefix="served-", dir=cache_directory()) as models:
         log.info("%s", lay_out(repository, triton.backends, Path(models)))
         command = [*_command(triton, Path(models), host, ports, region_prefix), *arguments]
-        process = subprocess.Popen(
-            [sys.executable, "-c", _DIE_WITH_PARENT, *command],
-            env=triton.environment,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
-        relay = threading.Thread(target=_relay_messages, args=(process.stdout,), daemon=True)
-        relay.start()
-        try:
-            deadline = time.monotonic() + _START_SECONDS
-            while not _is_ready(host, ports.http):
-                if process.poll() is not None or time.monotonic() > deadline:
-                    raise AbnError("Triton did not start. Its own messages above give the cause.")
-                time.sleep(0.05)
-            yield Server(process, host, ports)
-        finally:
-            _stop(process, region_prefix)
-            relay.join(1)
+        for attempts_left in reversed(range(_START_ATTEMPTS)):
+            with _running(command, triton.environment, region_prefix) as process:
+                if _becomes_ready(process, host, ports.http):
+                    yield Server(process, host, ports)
+                    return
+                status = process.poll()
+            if status is None:
+                raise AbnError(f"Triton was not ready after {_START_SECONDS} s.")
+            if status >= 0:
+                raise AbnError("Triton did not start. Its own messages above give the cause.")
+            crash = f"Triton died while loading ({signal.strsignal(-status)})"
+            if not attempts_left:
+                raise AbnError(f"{crash}, {_START_ATTEMPTS} times. Check the free memory and the space in /dev/shm.")
+            log.warning("%s, so it starts again.", crash)
