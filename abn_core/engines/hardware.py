@@ -12,6 +12,11 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def cpu_workers() -> int:
+    """Two batches on half the cores each: no thread then waits for one that the decoder has displaced."""
+    return 1 if usable_cores() % 2 else 2
+
+
 @cache
 def gpu_name() -> str | None:
     """The first visible GPU and its architecture, such as 'NVIDIA L4 (SM 8.9)'."""

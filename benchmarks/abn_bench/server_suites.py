@@ -10,7 +10,7 @@ import psutil
 
 from abn_bench.footage import reencoded
 from abn_bench.report import Figure, Measurement, Suite, at_least, at_most
-from abn_bench.timing import REAL_TIME, Subject, seconds_of
+from abn_bench.timing import REAL_TIME, Subject, percent_slower, seconds_of
 from abn_client import AbnError, ConnectionOptions, Model, Result
 from abn_client.status import ModelStatus, server_status
 
@@ -84,11 +84,10 @@ def triton(subject: Subject) -> Suite:
             found[name] = Measurement.of(
                 name, seconds, subject.video_seconds, REAL_TIME, wall_seconds, peak_memory_mb=_memory_mb(process_id)
             )
-    slowdowns = [
-        (name, 100 * (found[name].p50_ms / found["embedded"].p50_ms - 1)) for name in addresses if "embedded" in found
-    ]
+    slowdowns = [(name, percent_slower(times[name], times["embedded"])) for name in addresses if "embedded" in found]
     return Suite(
-        method=f"Python API on {subject.video.name}, taking turns. The split is of the last run and is summed "
+        method=f"Python API on {subject.video.name}, taking turns; each figure is the median over rounds. "
+        "The split is of the last run and is summed "
         "over requests that overlap; queueing and compute are Triton's own statistics. Memory is the server's.",
         measurements=list(found.values()),
         figures=[at_most(f"Slower than embedded, {name}, %", value, 7) for name, value in slowdowns],

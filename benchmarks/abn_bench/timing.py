@@ -5,12 +5,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 from abn_client.model import ModelSource
@@ -66,6 +67,11 @@ def alternating(works: dict[str, Callable[[], object]], repeats: int, warm_up: b
         work()
     rounds = [[seconds_of(work) for work in works.values()] for _ in range(repeats)]
     return {name: [each[index] for each in rounds] for index, name in enumerate(works)}
+
+
+def percent_slower(seconds: Sequence[float], baseline_seconds: Sequence[float]) -> float:
+    """The median over rounds of turns, as the machine's pace changes less within a round than between them."""
+    return 100 * float(np.median(np.divide(seconds, baseline_seconds)) - 1)
 
 
 def run_client(*arguments: object) -> tuple[float, float]:

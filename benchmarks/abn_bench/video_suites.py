@@ -8,7 +8,7 @@ import numpy as np
 
 from abn_bench.footage import decode_everything, looped, reencoded
 from abn_bench.report import Figure, Measurement, Suite, at_least, at_most
-from abn_bench.timing import REAL_TIME, Subject, alternating, run_client, seconds_of
+from abn_bench.timing import REAL_TIME, Subject, alternating, percent_slower, run_client, seconds_of
 from abn_client.model import Model
 from abn_core.annotations import read_annotations
 from abn_core.annotations.records import Predicted, match_names
@@ -116,8 +116,12 @@ def resolution(subject: Subject) -> Suite:
     )
 
 
+def _repository_option(subject: Subject) -> list[object]:
+    return ["--repository", subject.repository_path] if subject.repository_path else []
+
+
 def _command_line(subject: Subject, name: str, arguments: list[object], work: float, repeats: int) -> Measurement:
-    source = ["--repository", subject.repository_path] if subject.repository_path and arguments[0] == "infer" else []
+    source = _repository_option(subject) if arguments[0] == "infer" else []
     seconds, megabytes = zip(*(run_client(*arguments, *source) for _ in range(repeats)), strict=True)
     unit = REAL_TIME if arguments[0] == "infer" else "a second"
     return Measurement.of(name, seconds, work, unit, peak_memory_mb=max(megabytes))
@@ -137,19 +141,25 @@ def startup(subject: Subject) -> Suite:
 
 
 def length(subject: Subject) -> Suite:
-    source, found = reencoded(subject.video, subject.scratch / "loop.mp4", 360), []
-    for minutes in (subject.long_minutes / 10, subject.long_minutes):
-        seconds = looped(source, subject.scratch / "long.mp4", 60 * minutes)
-        found.append(
-            _command_line(subject, f"{minutes:g} minutes", ["infer", subject.scratch / "long.mp4"], seconds, 1)
-        )
-    short, long = found
+    source, path = reencoded(subject.video, subject.scratch / "loop.mp4", 360), subject.scratch / "long.mp4"
+    seconds = looped(source, path, 60 * subject.long_minutes)
+    long = _command_line(subject, f"{subject.long_minutes:g} minutes", ["infer", path], seconds, 1)
+    seconds, name = looped(source, path, 6 * subject.long_minutes), f"{subject.long_minutes / 10:g} minutes"
+    with subject.server_urls() as (urls, _):
+        sources = (_repository_option(subject), ["--url", urls[0]])
+        rounds = [[run_client("infer", path, *each) for each in sources] for _ in range(min(3, subject.repeats))]
+    embedded, remote = np.transpose(rounds, (1, 2, 0)).tolist()
+    short, served = (
+        Measurement.of(label, times, seconds, REAL_TIME, peak_memory_mb=max(megabytes))
+        for label, (times, megabytes) in ((name, embedded), (f"{name}, through Triton", remote))
+    )
     assert short.peak_memory_mb and long.peak_memory_mb
     return Suite(
-        method=f"The command line, on the first 10 s of {subject.video.name} at 360p, repeated. "
+        method=f"The command line, on up to 10 s of {subject.video.name} at 360p, repeated. "
         "No work is reused between repeats.",
-        measurements=found,
+        measurements=[short, served, long],
         figures=[
+            at_most("Through Triton, slower than embedded, %", percent_slower(remote[0], embedded[0]), 7),
             at_most("Time for each second of video, long over short", short.throughput / long.throughput, 1.1),
             at_most("Peak memory, long over short", long.peak_memory_mb / short.peak_memory_mb, 1.1),
             at_most("Peak memory of the long video, GB", long.peak_memory_mb / 1000, 2),

@@ -7,7 +7,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from abn_core.engines.hardware import gpu_name, usable_cores
+from abn_core.engines.hardware import cpu_workers, gpu_name, usable_cores
 from abn_core.engines.tensorrt import PLAN_FILE, local_plan_record
 from abn_core.errors import AbnError, first_line
 from abn_core.repository import Repository, served_name
@@ -21,6 +21,8 @@ from abn_export.triton_config import (
     model_configs,
     read_config,
 )
+
+_HEAVY_STAGES = ("detector", "backbone")
 
 
 def _ready_plans(repository: Repository) -> Repository | None:
@@ -37,11 +39,12 @@ def _ready_plans(repository: Repository) -> Repository | None:
     return target
 
 
-def _on_python_backend(config: Any) -> None:
+def _on_python_backend(config: Any, stage: str) -> None:
+    workers = 1 if gpu_name() else cpu_workers()
     config.platform, config.backend = "", "python"
     del config.instance_group[:]
-    config.instance_group.add(**ON_CPU)
-    config.parameters["threads"].string_value = str(usable_cores())
+    config.instance_group.add(**ON_CPU | {"count": workers if stage in _HEAVY_STAGES else 1})
+    config.parameters["threads"].string_value = str(usable_cores() // workers)
     config.parameters["providers"].string_value = "CUDAExecutionProvider," * bool(gpu_name()) + "CPUExecutionProvider"
 
 
@@ -68,7 +71,7 @@ def lay_out(repository: Repository, backends: Path, folder: Path) -> str:
         elif name in stages and is_native:
             config.platform = ONNX_PLATFORM
         elif name in stages:
-            _on_python_backend(config)
+            _on_python_backend(config, stages[name])
             copy_backend_model("graph", target)
         (target.parent / CONFIG_FILE).write_text(config_text(config), encoding="utf-8")
     if plans:

@@ -14,6 +14,7 @@ from abn_core.errors import AbnError
 from abn_core.repository import Manifest
 from abn_core.stages import FINGERPRINT_SUFFIX, Arrays, fingerprint_words
 
+SMALL_BATCH_SNIPPETS = 5  # on a CPU a larger one is no faster, and leaves a worker idle for longer at the end
 _CLOSE_SECONDS = 2.0
 
 _Request = tuple["Future[Arrays]", str, Arrays, Sequence[str]]

@@ -21,7 +21,7 @@ from abn_core.stages import Arrays
 
 CONTROL_SECONDS = 4.0
 _SHARED_FOLDER, _REGION_PREFIX = Path("/dev/shm"), "abn_client_"
-_SHARED_FROM_BYTES = 1 << 18
+_SHARED_FROM_BYTES = 1 << 17
 _UNREGISTER_ATTEMPTS = 3
 _DENIALS = ("401", "403", "StatusCode.UNAUTHENTICATED", "StatusCode.PERMISSION_DENIED")
 

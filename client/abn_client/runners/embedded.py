@@ -4,18 +4,17 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from abn_client.runners.base import Runner
+from abn_client.runners.base import SMALL_BATCH_SNIPPETS, Runner
 from abn_core.console import log
 from abn_core.engines import Engine
-from abn_core.engines.hardware import gpu_name, usable_cores
+from abn_core.engines.hardware import cpu_workers, gpu_name, usable_cores
 from abn_core.engines.onnx_runtime import OnnxEngine, has_cuda_provider
 from abn_core.engines.tensorrt import PLAN_FILE, TensorRtEngine, has_usable_plans
 from abn_core.errors import AbnError
 from abn_core.repository import Repository
 from abn_core.stages import SNIPPET_STAGES, Arrays
 
-# On a CPU a larger batch is no faster, and leaves one worker idle for longer at the end.
-_CPU_BATCH_SNIPPETS, _GPU_BATCH_SNIPPETS = 5, 80
+_GPU_BATCH_SNIPPETS = 80
 
 
 class EmbeddedRunner(Runner):
@@ -23,7 +22,7 @@ class EmbeddedRunner(Runner):
         self, repository: Repository, load_engine: Callable[[str], Engine], description: str, on_gpu: bool, workers: int
     ) -> None:
         self.repository, self.manifest, self.description = repository, repository.manifest, description
-        self.batch_snippets = _GPU_BATCH_SNIPPETS if on_gpu else _CPU_BATCH_SNIPPETS
+        self.batch_snippets = _GPU_BATCH_SNIPPETS if on_gpu else SMALL_BATCH_SNIPPETS
         self._load_engine, self._lock = load_engine, threading.Lock()
         # The text stage is large and seldom needed, so it loads on first use.
         names = [name for name in self.manifest.stages if name != "text"]
@@ -61,8 +60,7 @@ def _tensorrt(repository: Repository) -> EmbeddedRunner:
 
 
 def _onnx_runtime(repository: Repository, cuda: bool) -> EmbeddedRunner:
-    # Two batches of snippets on half the cores each: no thread then waits for one that the decoder has displaced.
-    workers = 2 if cuda or usable_cores() % 2 == 0 else 1
+    workers = 2 if cuda else cpu_workers()
 
     def load(stage: str) -> Engine:
         return OnnxEngine(repository.graph(stage), cuda, usable_cores() // (workers if stage in SNIPPET_STAGES else 1))

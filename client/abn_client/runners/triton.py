@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from abn_client.runners.base import ModelChangedError, Runner, RunnerError
+from abn_client.runners.base import SMALL_BATCH_SNIPPETS, ModelChangedError, Runner, RunnerError
 from abn_client.runners.connections import CONTROL_SECONDS, CallFailedError, Connection, connect
 from abn_client.runners.endpoint import AUTHORIZATION_VARIABLE, ConnectionOptions, Endpoint
 from abn_core.console import log
@@ -19,7 +19,6 @@ from abn_core.repository import Manifest, served_name
 from abn_core.stages import Arrays
 
 _REQUESTS_PER_SERVER = 3
-_BATCH_SNIPPETS = 10  # small, as the server merges requests into the batches that suit it
 _REST_SECONDS = 15.0  # a failed server is asked last for this long
 _FIRST_BACK_OFF_SECONDS, _LAST_BACK_OFF_SECONDS = 0.1, 2.0
 
@@ -80,7 +79,8 @@ class TritonRunner(Runner):
     def __init__(self, urls: Sequence[str], options: ConnectionOptions) -> None:
         self.endpoints, self.options = list(dict.fromkeys(Endpoint.parse(url, options) for url in urls)), options
         self.manifest = served_manifest(self.endpoints, options)
-        self.description, self.batch_snippets = f"Triton at {', '.join(map(str, self.endpoints))}", _BATCH_SNIPPETS
+        self.description = f"Triton at {', '.join(map(str, self.endpoints))}"
+        self.batch_snippets = SMALL_BATCH_SNIPPETS  # a busy server merges requests into larger batches
         self._local, self._turns = threading.local(), itertools.count()
         self._failed_at: dict[Endpoint, float] = {}
         super().__init__(_REQUESTS_PER_SERVER * len(self.endpoints))
