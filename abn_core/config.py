@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from abn_core.errors import AbnError
-from abn_core.limits import MAX_LABELS, MAX_WINDOW_STEPS
+from abn_core.limits import MAX_COVERAGE_STEPS, MAX_LABELS, MAX_WINDOW_STEPS
 
 FORMAT_VERSION = 1
 
@@ -137,6 +137,7 @@ class FusionConfig(Settings):
     feedforward_width: Width = 1024
     heads: Width = 4
     sketch_width: Annotated[int, Field(ge=0, le=2048)] = 0  # above zero: see `abn_core.model.fusion`
+    known_scenes: Annotated[int, Field(ge=0, le=4096)] = 0  # how many the starter remembers; see the same module
     top_objects: Annotated[int, Field(ge=1, le=256)] = 20
     vocabulary_words: Annotated[int, Field(ge=0, le=MAX_LABELS)] = 0  # zero: objects come as features
 
@@ -148,6 +149,8 @@ class FusionConfig(Settings):
             raise ValueError("objects need projected_width, as their width differs from the backbone's")
         if self.projected_width is None and self.sketch_width:
             raise ValueError("sketch_width needs projected_width")
+        if self.known_scenes and not (self.sketch_width and self.environment):
+            raise ValueError("known_scenes needs sketch_width and the environment")
         return self
 
 
@@ -182,8 +185,8 @@ class Decoding(Settings):
     boundary_power: Annotated[float, Field(ge=0)] = 1.0
     regression_power: Annotated[float, Field(ge=0)] = 0.5
     classification_power: Annotated[float, Field(ge=0)] = 0.5
-    blind_share: Share = 0.0  # of each score, given for length alone; see `abn_core.proposals`
-    suppression: Literal["soft", "hard"] = "soft"
+    suppression: Literal["soft", "hard", "coverage"] = "soft"
+    density_power: Positive = 0.75  # coverage: below 1, it doubts the network and spreads proposals wider
     alpha: Positive = 0.4
     low_iou: Share = 0.5
     high_iou: Share = 0.9
@@ -200,6 +203,12 @@ class NetworkConfig(Settings):
     time_axis: TimeAxis = TimeAxis()
     decoding: Decoding = Decoding()
     classes: Annotated[tuple[str, ...], Field(max_length=MAX_LABELS)] = ()
+
+    @model_validator(mode="after")
+    def _coverage_fits(self) -> Self:
+        if self.decoding.suppression == "coverage" and self.boundary.window_steps > MAX_COVERAGE_STEPS:
+            raise ValueError(f"coverage compares all pairs of cells, so window_steps is at most {MAX_COVERAGE_STEPS}")
+        return self
 
     @property
     def stream_names(self) -> list[str]:

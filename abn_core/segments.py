@@ -13,6 +13,11 @@ def temporal_iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return np.divide(overlap, union, out=np.zeros(overlap.shape), where=union > 0)
 
 
+def recall_credit(iou: np.ndarray) -> np.ndarray:
+    """The share of the tIoU thresholds 0.5, 0.55 ... 0.95 that an overlap passes, without the steps."""
+    return (2 * iou - 0.9).clip(0, 1)
+
+
 def suppress(
     segments: np.ndarray,
     scores: np.ndarray,

@@ -41,6 +41,23 @@ class Window:
     def closes_video(self) -> bool:
         return self.owned_seconds[1] == math.inf
 
+    def last_edge(self, duration_seconds: float) -> int:
+        """The edge between steps at which this window, or the video, ends."""
+        return max(1, min(self.steps, round((duration_seconds - self.start_seconds) / self.step_seconds)))
+
+    def place(self, cells: np.ndarray, duration_seconds: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """[n, 2] edges to seconds, which of them may be a whole action, and which of those this window proposes."""
+        last_edge, (first, last) = self.last_edge(duration_seconds), cells.T
+        segments = np.minimum(self.start_seconds + cells * self.step_seconds, duration_seconds)
+        if self.closes_video:
+            segments[last == last_edge, 1] = duration_seconds
+        # A window's edge inside the video would only cut an action short.
+        is_inside = ((first > 0) | self.opens_video) & (last < last_edge + self.closes_video)
+        middles = segments.sum(axis=1) / 2 + 1e-6
+        is_owned = (self.owned_seconds[0] <= middles) & (middles < self.owned_seconds[1])
+        is_owned &= (last - first) * self.step_seconds >= self.min_length_seconds - 1e-6
+        return segments, is_inside, is_inside & is_owned
+
 
 def _sliding(first: Window, duration_seconds: float) -> Iterator[Window]:
     length, index, owned_from = first.end_seconds, 0, -math.inf

@@ -5,12 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from abn_bench.dense import DenseBoundary, looped_soft_nms
+from abn_core.candidates import decode_window
 from abn_core.config import BoundaryConfig, Decoding, FeatureShape, NetworkConfig
 from abn_core.model.importing import converted_weights, import_checkpoint
 from abn_core.model.network import Network, load_network
 from abn_core.model.pretrained import load_every_key
 from abn_core.model.similarity import SimilarityCues
-from abn_core.proposals import decode_window
 from abn_core.segments import suppress, temporal_iou
 from abn_core.training.objective import losses, window_labels
 from abn_core.windows import Window
@@ -79,12 +79,18 @@ def test_hard_nms_drops_exactly_what_a_better_segment_covers(seed):
     np.testing.assert_array_equal(final, scores[kept])
 
 
+@pytest.mark.parametrize("suppression", ["soft", "coverage"])
 @pytest.mark.parametrize("segments", [[], [[0, 16]], [[3.2, 3.3]]])
-def test_loss_is_finite_without_positives_or_negatives(segments):
+def test_loss_is_finite_without_positives_or_negatives(segments, suppression):
+    network = NetworkConfig(
+        inputs={"environment": 4},
+        boundary={"window_steps": 16, "max_duration_steps": 8},
+        decoding={"suppression": suppression},
+    )
     labels = window_labels(np.reshape(segments, (-1, 2)), np.zeros(len(segments), int), 16, 8)
     shapes = {"start": (1, 16), "end": (1, 16), "confidence": (1, 2, 8, 16), "class_logits": (1, 16, 3)}
     logits = {name: torch.full(shape, 50.0, requires_grad=True) for name, shape in shapes.items()}
-    total = sum(losses(logits, {name: torch.tensor(each)[None] for name, each in labels.items()}).values())
+    total = sum(losses(logits, {name: torch.tensor(each)[None] for name, each in labels.items()}, network).values())
     total.backward()
     assert 0 < total < np.inf
     assert all(each.grad.isfinite().all() for each in logits.values())

@@ -9,6 +9,8 @@ from matplotlib.cbook import get_sample_data
 from PIL import Image
 
 from abn_client import Model
+from abn_client.streaming import stream_lines
+from abn_client.video.live import LiveOptions, LiveSource
 from abn_client.video.reader import open_video
 from abn_client.video.snippets import SnippetSampler
 from abn_core.cached_export import cached_repository
@@ -60,6 +62,17 @@ def test_a_visit_is_found_and_named_embedded_and_through_triton(starter, starter
     assert result.agents.attention[17].sum() == pytest.approx(1)
     done = run("abn-client", "infer", video, "--url", starter_server.url(), "--query", labels[0], "--format", "json")
     assert json.loads(done.stdout)["results"]["visit"][0]["segment"] == pytest.approx([2, 5], abs=0.5)
+
+
+def test_a_stream_gives_what_infer_gives(starter, tmp_path):
+    video = portrait_video(tmp_path / "visit.mp4", (7, 10), seconds=18)
+    source = LiveSource(str(video), starter.pipeline.extractor, LiveOptions())
+    lines = [each for each in stream_lines(starter.pipeline, source, 10, None, 0.3) if each["event"] == "proposal"]
+    expected = table(starter.infer(video, max_window_seconds=10))
+    expected = expected[expected[:, 2] >= 0.3]
+    np.testing.assert_allclose(
+        [(*each["segment"], each["score"]) for each in lines], sorted(expected.tolist()), atol=1e-3
+    )
 
 
 def test_an_empty_room_and_a_black_video_show_nothing_confident(starter, tmp_path):

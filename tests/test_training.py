@@ -12,6 +12,7 @@ from abn_core.annotations import read_annotations
 from abn_core.checkpoint import STARTER, read_config
 from abn_core.errors import AbnError
 from abn_core.features import FeatureSource, read_header, write_features
+from abn_core.model.fusion import Fusion
 from abn_core.model.network import load_network
 from abn_core.presets import TrainingConfig, load_recipe, preset_names
 from abn_core.segments import temporal_iou
@@ -125,12 +126,30 @@ def test_starter_recipe_trains_on_sets_and_clips(pretrained, dataset, features, 
     shutil.copytree(dataset, tmp_path / "data/room")
     for name in ("room", "clips"):
         shutil.copytree(features, tmp_path / "features" / name)
-    train_starter(
-        tmp_path / "data", tmp_path / "features", tmp_path / "starter", load_recipe(str(pretrained / "tiny.toml"))
-    )
+    recipe = load_recipe(str(pretrained / "tiny.toml")).changed(decoding={"suppression": "coverage"})
+    train_starter(tmp_path / "data", tmp_path / "features", tmp_path / "starter", recipe)
     truths = read_annotations(dataset / "annotations.json").subset("validation")
     for name, predicted in predict_from_checkpoint(tmp_path / "starter", features, truths, 5).items():
         assert temporal_iou(truths[name].segments, predicted.segments).max() > 0.6
+
+
+def test_only_a_remembered_scene_is_familiar():
+    torch.manual_seed(0)
+    config = load_network(STARTER).config.changed(fusion={"known_scenes": 2})
+    fusion, width = Fusion(config), config.inputs.environment
+
+    def prepared(look):
+        rows = (look + 0.3 * torch.randn(6, width)).index_fill(1, torch.arange(width - config.inputs.motion, width), 0)
+        return fusion.prepare({"environment": rows, "agents": rows[:, None], "agent_scores": torch.ones(6, 1)})
+
+    kitchen, court, street = torch.randn(3, width)
+    fusion.remember([prepared(kitchen), prepared(court)])
+    assert [prepared(look)["familiarity"].mean() for look in (kitchen, court, street, kitchen + 3 * street)] == [
+        1,
+        1,
+        0,
+        0,
+    ]
 
 
 def test_the_shipped_checkpoint_is_small_and_opens():

@@ -80,6 +80,6 @@ def test_cutting_the_pool_on_a_long_video_keeps_the_same_proposals(monkeypatch):
         return np.c_[found.segments, found.scores]
 
     whole = best(top_k=400)
-    monkeypatch.setattr("abn_core.proposals._MIN_POOL", 2000)
+    monkeypatch.setattr("abn_core.candidates._MIN_POOL", 2000)
     np.testing.assert_array_equal(best(top_k=10), whole[:10])
     np.testing.assert_array_equal(best(top_k=10**5, min_score=whole[299, 2]), whole[:300])

@@ -2,11 +2,14 @@
 
 With `sketch_width`, appearance first goes through a fixed random projection. That keeps distances between
 snippets, so the sketches travel on beside the fused feature for the boundary network to compare over time.
+With `known_scenes`, so does each snippet's familiarity: how near its sketch is to that of a training video.
 """
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from abn_core.model.attention import SetEncoder, adaptive_mask
@@ -18,6 +21,8 @@ if TYPE_CHECKING:  # benchmarks/gpu_check.py runs this module without pydantic
 Streams = dict[str, Tensor]
 
 _MOTION_FLOOR = 0.02  # motion below this is sensor noise; above it, ratios matter
+# Cosines. On the starter's training videos, 99% of snippets stay under the first against another set's scenes.
+_STRANGE_LIKENESS, _FAMILIAR_LIKENESS = 0.55, 0.7
 
 
 class Standardiser(nn.Module):
@@ -56,6 +61,7 @@ class Standardiser(nn.Module):
 
 class Fusion(nn.Module):
     vocabulary: Tensor
+    scenes: Tensor
 
     def __init__(self, network: "NetworkConfig") -> None:
         super().__init__()
@@ -78,6 +84,8 @@ class Fusion(nn.Module):
             widths["objects"] = self.inputs.objects
             vocabulary = torch.zeros(config.vocabulary_words, self.inputs.objects)
             self.register_buffer("vocabulary", vocabulary, persistent=bool(config.vocabulary_words))
+        if config.known_scenes:
+            self.register_buffer("scenes", torch.zeros(config.known_scenes, config.sketch_width))
         width = config.projected_width or self.inputs.environment
         self.projections = nn.ModuleDict(
             {name: nn.Linear(each, width) if config.projected_width else nn.Identity() for name, each in widths.items()}
@@ -88,14 +96,14 @@ class Fusion(nn.Module):
         self.encoders = nn.ModuleDict(
             {name: SetEncoder(width, config.feedforward_width, config.heads) for name in encoded}
         )
-        self.layout = self._layout(width, config.sketch_width)
+        self.layout = self._layout(width, config.sketch_width, bool(config.known_scenes))
 
-    def _layout(self, fused_width: int, sketch_width: int) -> FeatureLayout:
-        """The output is [fused | each stream's motion | whether anyone is there | each stream's sketch]."""
+    def _layout(self, fused_width: int, sketch_width: int, has_familiarity: bool) -> FeatureLayout:
+        """The output is [fused | each stream's motion | anyone there | familiarity | each stream's sketch]."""
         if not sketch_width:
             return FeatureLayout(fused_width, slice(0, fused_width), (slice(0, fused_width),))
         motion_end = fused_width + self.inputs.motion * len(self.seen)
-        content_end = motion_end + ("agents" in self.seen)
+        content_end = motion_end + ("agents" in self.seen) + has_familiarity
         compared = [
             slice(content_end + i * sketch_width, content_end + (i + 1) * sketch_width) for i in range(len(self.seen))
         ]
@@ -107,7 +115,16 @@ class Fusion(nn.Module):
         prepared = {name: streams[name].float() for name in self.stream_names}
         for name, standardiser in self.standardisers.items():
             prepared[name] = standardiser(prepared[name])
+        if self.config and self.config.known_scenes:
+            looks = F.normalize(prepared["environment"][:, : self.config.sketch_width], dim=1)
+            likeness = (looks @ self.scenes.T).amax(dim=1, keepdim=True) - _STRANGE_LIKENESS
+            prepared["familiarity"] = (likeness / (_FAMILIAR_LIKENESS - _STRANGE_LIKENESS)).clamp(0, 1)
         return prepared
+
+    def remember(self, videos: Iterable[Streams]) -> None:
+        """Takes `known_scenes` prepared videos."""
+        looks = [each["environment"][:, : self.scenes.shape[1]].mean(dim=0) for each in videos]
+        self.scenes.copy_(F.normalize(torch.stack(looks), dim=1))
 
     def _objects(self, embedding: Tensor) -> Streams:
         assert self.config
@@ -144,7 +161,8 @@ class Fusion(nn.Module):
             rows.append(prepared["agents"][:, 0] * presence[0])
         cut = self.config.sketch_width
         motion = [row[:, cut:] for row in rows] if self.inputs.motion else []
-        return torch.cat([fused.float(), *motion, *presence, *(row[:, :cut] for row in rows)], dim=1)
+        familiarity = [prepared["familiarity"]] if self.config.known_scenes else []
+        return torch.cat([fused.float(), *motion, *presence, *familiarity, *(row[:, :cut] for row in rows)], dim=1)
 
     def forward(self, streams: Streams) -> Streams:
         return self.fuse(self.prepare(streams))

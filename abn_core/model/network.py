@@ -6,12 +6,13 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from abn_core.candidates import Candidates
 from abn_core.checkpoint import CONFIG_FILE, WEIGHTS_FILE, read_config
 from abn_core.config import ModelConfig, NetworkConfig
 from abn_core.model.boundary import BoundaryNetwork
 from abn_core.model.fusion import Fusion, Streams
 from abn_core.model.pretrained import load_every_key, read_weights_file
-from abn_core.proposals import Candidates, propose
+from abn_core.proposals import propose
 from abn_core.stages import Arrays
 from abn_core.storage import atomic_file, write_text
 from abn_core.windows import Timeline

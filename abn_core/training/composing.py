@@ -1,7 +1,7 @@
 """Makes untrimmed videos out of trimmed clips, and disguises real ones, all in feature space."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -10,13 +10,16 @@ import torch
 from torch import Tensor
 
 from abn_core.model.fusion import Streams
-from abn_core.model.motion import MIRRORED_CHANNELS, REVERSED_CHANNELS, SPEED_CHANNELS
+from abn_core.model.motion import MIRRORED_CHANNELS, REVERSED_CHANNELS, SPEED_CHANNELS, VERTICAL_CHANNELS
 from abn_core.model.network import Network
 
 T = TypeVar("T")
 
 _APPEARANCE_STREAMS = ("environment", "agents")
 _QUIET_SHARE, _ABRUPT_SHARE = 0.03, 0.01
+_KEPT_CHANGES, _MOTION_NOISE = (0.2, 1.25), 0.4
+_RUN_SHARE = 0.2
+_SCRAMBLED_SHARE, _DOUBTED_SHARE = 0.4, 0.25
 
 
 @dataclass(frozen=True)
@@ -60,9 +63,9 @@ class Composer:
         )
 
     def played(self, source: Streams, snippets: int, random: np.random.Generator) -> Streams:
-        """Forwards and backwards for as long as needed, so that there is never a cut."""
-        period = max(1, 2 * len(source["environment"]) - 2)
-        phase = (random.integers(period) + np.arange(snippets)) % period
+        """Forwards, and back and forth if more is needed, so that there is never a cut."""
+        period, spare = max(1, 2 * len(source["environment"]) - 2), len(source["environment"]) - snippets
+        phase = (random.integers(spare + 1 if spare >= 0 else period) + np.arange(snippets)) % period
         return {name: value[np.minimum(phase, period - phase)] for name, value in source.items()}
 
     def _held(
@@ -126,9 +129,10 @@ class Composer:
         return Footage(streams, np.clip(np.array(segments, float) - first, 0, snippets))
 
     def burst(self, source: Streams, snippets: int, typical_snippets: float, random: np.random.Generator) -> Footage:
-        """A clip whose strongest motion is labelled as its action."""
+        """A clip whose strongest motion, or strongest rise or fall, is labelled as its action."""
         streams, length = self.played(source, snippets, random), min(0.85 * typical_snippets, 0.8 * snippets)
-        speed = streams["environment"][:, self._cut :][:, SPEED_CHANNELS].mean(dim=1).exp().numpy()
+        channels = any_of([SPEED_CHANNELS, VERTICAL_CHANNELS], random)
+        speed = streams["environment"][:, self._cut :][:, channels].exp().mean(dim=1).numpy()
         middle = _smoothed(speed, length / 3).argmax() + 0.5 + length * random.normal(0, 0.12)
         return Footage(streams, np.array([[middle - length / 2, middle + length / 2]]))
 
@@ -146,7 +150,10 @@ class Composer:
             if np.abs(np.subtract(edges, peak)).min() > 0.6 * typical_snippets * random.lognormal(0, 0.4):
                 edges.append(peak)
         edges.sort()
-        return Footage(streams, np.c_[edges[:-1], edges[1:]].astype(float))
+        # Labellers differ in how finely they divide, so some runs of phases count as one more action.
+        runs = [(edges[first], edges[last]) for first in range(len(edges)) for last in range(first + 2, len(edges))[:2]]
+        runs = [each for each in runs if random.random() < _RUN_SHARE]
+        return Footage(streams, np.array([*itertools.pairwise(edges), *runs], float))
 
     def reversed(self, streams: Streams) -> Streams:
         streams = {name: value.flip(0) for name, value in streams.items()}
@@ -154,16 +161,29 @@ class Composer:
             streams[name][..., self._cut :] = streams[name][..., self._cut :][..., REVERSED_CHANNELS]
         return streams
 
-    def varied(self, streams: Streams, is_foreign: bool, random: np.random.Generator) -> Streams:
-        """`is_foreign` keeps every change over time but makes the scene one that the network cannot know."""
-        cut, streams = self._cut, {name: value.clone() for name, value in streams.items()}
-        is_mirrored = random.random() < 0.5
-        order, signs = torch.randperm(cut), torch.randn(cut).sign()
-        gain, speed = log_uniform(random, 0.7, 1.4), random.normal(0, 0.4)
+    def _new_look(self, look: Tensor, is_known: bool, random: np.random.Generator) -> Callable[[Tensor], Tensor]:
+        """A change of appearance that keeps the distances between moments. `look` is the footage's mean."""
+        order, signs = torch.randperm(self._cut), torch.randn(self._cut).sign()
+        if is_known:  # still the same scene, but too vague to learn its labels by heart
+            kept = min(1, random.uniform(*_KEPT_CHANGES))
+            return lambda rows: look + kept * (rows - look) + (1 - kept**2) ** 0.5 * (rows - look)[..., order] * signs
+        if random.random() < _SCRAMBLED_SHARE:
+            return lambda rows: rows[..., order] * signs
+        likeness, other = min(1, random.uniform(0, 1.5)), any_of(self._clips, random)["environment"][0, : self._cut]
+        return lambda rows: rows + (likeness - 1) * look + (1 - likeness**2) ** 0.5 * other
+
+    def varied(self, streams: Streams, is_known: bool, random: np.random.Generator) -> Streams:
+        """Only familiarity tells for sure whether `is_known`: a strange room can look much like a known one."""
+        cut, streams = self._cut, dict(streams)
+        new_look = self._new_look(streams["environment"][:, :cut].mean(dim=0), is_known, random)
+        is_mirrored, gain = random.random() < 0.5, log_uniform(random, 0.7, 1.4)
+        speed, noise = random.normal(0, 0.4), _MOTION_NOISE * random.random()
         for name in _APPEARANCE_STREAMS:
             appearance, motion = streams[name][..., :cut], streams[name][..., cut:]
-            appearance.copy_(gain * (appearance[..., order] * signs if is_foreign else appearance))
-            motion.copy_((motion[..., MIRRORED_CHANNELS] if is_mirrored else motion) + speed)
-        if random.random() < 0.15:
-            streams["agent_scores"] *= 0
-        return streams
+            motion = (motion[..., MIRRORED_CHANNELS] if is_mirrored else motion) + speed
+            motion += noise * (torch.randn_like(motion) + torch.randn(motion.shape[-1]))
+            streams[name] = torch.cat([gain * new_look(appearance), motion], dim=-1)
+        streams["agent_scores"] = streams["agent_scores"] * (random.random() > 0.15)
+        doubt = (1 - random.random() ** 0.5) * (random.random() < _DOUBTED_SHARE)
+        doubts = (doubt * (1 + torch.randn_like(streams["familiarity"]))).clamp(0, 1)
+        return streams | {"familiarity": 1 - doubts if is_known else doubts}

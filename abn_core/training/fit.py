@@ -27,6 +27,8 @@ from abn_core.training.sizing import network_config
 
 _AUTO_STEPS, _AUTO_EPOCHS = 3000, (5, 20)
 
+_FIRST_DENSITY_LOGIT = -5.0  # few of a window's cells are actions
+
 
 @dataclass(frozen=True)
 class FitOptions:
@@ -89,6 +91,8 @@ def new_network(
     network = Network(
         network_config(recipe, feature_shape(videos), videos, classes, 0 if vocabulary is None else len(vocabulary))
     )
+    if network.config.decoding.suppression == "coverage":
+        network.boundary.confidence.get_parameter("bias").data[1] = _FIRST_DENSITY_LOGIT
     if vocabulary is not None:
         network.fusion.vocabulary.copy_(vocabulary)
     if extractor and "agents" not in network.config.stream_names:

@@ -75,8 +75,7 @@ class _Losses(nn.Module):
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         fused = self.network.fusion.fuse(batch.streams)["feature"].split([each.shape[1] for each in batch.resamplings])
         features = torch.stack([weights @ rows for weights, rows in zip(batch.resamplings, fused, strict=True)])
-        is_calibrated = self.network.config.boundary.kind == "context"
-        return losses(self.network.boundary.logits(features, batch.time_scale), batch.labels, is_calibrated)
+        return losses(self.network.boundary.logits(features, batch.time_scale), batch.labels, self.network.config)
 
 
 class Trainer:

@@ -13,7 +13,7 @@ from abn_core.errors import AbnError
 from abn_core.features import find_features
 from abn_core.presets import Recipe, TrainingConfig
 from abn_core.storage import digest
-from abn_core.training.corpus import Video, open_video, pair_videos
+from abn_core.training.corpus import FeatureLoader, Video, open_video, pair_videos
 from abn_core.training.fit import new_network
 from abn_core.training.loop import Job, Trainer, training_device
 from abn_core.training.samples import SampleMaker
@@ -21,7 +21,7 @@ from abn_core.training.starter_windows import StarterWindows
 
 CLIPS_FOLDER, ANNOTATIONS_FILE = "clips", "annotations.json"
 _WINDOWS_PER_EPOCH = 1600
-_COMPOSED_SHARES = {"spliced": 0.13, "still": 0.03, "burst": 0.11, "phases": 0.22}
+_COMPOSED_SHARES = {"spliced": 0.12, "still": 0.03, "burst": 0.17, "phases": 0.28}
 
 
 def annotated_sets(data: Path) -> list[str]:
@@ -46,8 +46,10 @@ def train_starter(data: Path, features: Path, output: Path, recipe: Recipe, left
     clips = [open_video(name, source, VideoTruth(name), None) for name, source in sources.items()]
     everything = [video for videos in (*sets, clips) for video in videos]
     torch.manual_seed(training.seed)
-    network, extractor = new_network(recipe, everything, classes=())
-    windows = StarterWindows(network, clips, everything, training.stretch)
+    known = [video for videos in sets for video in videos]
+    network, extractor = new_network(recipe.changed(fusion={"known_scenes": len(known)}), everything, classes=())
+    network.fusion.remember(map(FeatureLoader(network).prepared, known))
+    windows = StarterWindows(network, clips, sets, training.stretch)
     shares: dict[SampleMaker, float] = {
         partial(windows.composed, kind): share for kind, share in _COMPOSED_SHARES.items()
     }

@@ -12,12 +12,13 @@ from abn_bench.report import Figure, Measurement, Suite, at_least, at_most
 from abn_bench.timing import Subject, alternating
 from abn_client.model import Model, ModelSource
 from abn_client.runners.embedded import open_embedded
+from abn_core.candidates import decode_window
 from abn_core.config import Decoding, FeatureShape, ModelConfig, NetworkConfig
 from abn_core.engines.tensorrt import has_usable_plans
 from abn_core.model.importing import converted_weights
 from abn_core.model.network import Network, save_checkpoint
 from abn_core.model.pretrained import load_every_key
-from abn_core.proposals import decode_window, propose
+from abn_core.proposals import propose
 from abn_core.segments import suppress
 from abn_core.stages import Arrays
 from abn_core.training.objective import losses, window_labels
@@ -62,7 +63,7 @@ def _training_step(
 
     def step() -> None:
         optimizer.zero_grad()
-        torch.stack(list(losses(logits(torch.from_numpy(features)[None]), batch).values())).sum().backward()
+        torch.stack(list(losses(logits(torch.from_numpy(features)[None]), batch, _RELEASED).values())).sum().backward()
         optimizer.step()
 
     return step

@@ -9,8 +9,8 @@ import numpy as np
 
 from abn_client.result import Proposal
 from abn_client.runners.base import Runner
+from abn_core.candidates import Candidates
 from abn_core.errors import UsageError
-from abn_core.proposals import Candidates
 from abn_core.windows import Timeline
 from abn_core.words import distinct_words, label_prompt, tokenize
 

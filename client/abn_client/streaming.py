@@ -16,7 +16,8 @@ from abn_client.video.snippets import Group
 from abn_core.config import NetworkConfig
 from abn_core.errors import UsageError
 from abn_core.features import stored_precision
-from abn_core.proposals import Candidates, decode_window, window_maps
+from abn_core.limits import MAX_TOP_K
+from abn_core.proposals import new_pool, window_maps
 from abn_core.results import result_entry
 from abn_core.stages import Arrays
 from abn_core.windows import Timeline, Window, plan_levels
@@ -36,7 +37,7 @@ class LiveProposer:
         # A proposal is final once all that could suppress it is known: those with a middle this near.
         self._rival_seconds = self._upcoming[-1].end_seconds / 2
         self._streams: Arrays = {}
-        self._candidates: list[Candidates] = []
+        self._pool = new_pool(network, MAX_TOP_K, min_score)
         self._snippets, self._dropped, self._final_until = 0, 0, -math.inf
 
     @property
@@ -48,17 +49,15 @@ class LiveProposer:
         for window, maps in window_maps(
             self._pipeline.boundary, self._streams["feature"], timeline, windows, self._dropped
         ):
-            found = decode_window(maps, window, timeline.duration_seconds, self._network.decoding)
-            self._candidates.append(found.take(found.scores >= self._min_score))  # the rest can suppress none of these
+            self._pool.add(maps, window, timeline.duration_seconds)
 
     def _finalise(self, until_seconds: float, timeline: Timeline) -> list[Proposal]:
-        if until_seconds <= self._final_until or not self._candidates:
+        if until_seconds <= self._final_until:
             return []
-        known = Candidates.joined(self._candidates)
-        best = known.best(self._network.decoding, len(known.scores), self._min_score)
+        best = self._pool.best()
         middles = best.segments.mean(axis=1)
-        final = best.take((self._final_until <= middles) & (middles < until_seconds))
-        self._candidates = [known.take(known.segments.mean(axis=1) >= until_seconds - 4 * self._rival_seconds)]
+        final = best.take((self._final_until <= middles) & (middles < until_seconds) & (best.scores >= self._min_score))
+        self._pool.forget_before(until_seconds - 4 * self._rival_seconds)
         self._final_until = until_seconds
         proposals = self._labels.proposals(final, self._streams.get("embedding"), timeline, self._dropped)
         return sorted(proposals, key=lambda each: each.start_seconds)
