@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tritonclient.grpc as triton
 from hypothesis import HealthCheck, settings
 
 from abn_client import Model
@@ -43,6 +44,22 @@ def wait_for(condition):
         assert time.monotonic() < deadline
         time.sleep(0.02)
     return value
+
+
+def once_at(seconds, action):
+    """A progress callback that acts in the middle of the video."""
+    done = []
+
+    def progress(at_seconds, _):
+        if at_seconds >= seconds and not done:
+            done.append(action())
+
+    return progress, done
+
+
+def regions(server):
+    with triton.InferenceServerClient(server.url().removeprefix("grpc://")) as client:
+        return list(client.get_system_shared_memory_status().regions)
 
 
 def table(result):

@@ -1,16 +1,19 @@
 """Starting and stopping a real Triton."""
 
+import os
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import psutil
 import pytest
 
 from abn_client import AbnError, ConnectionOptions, Model
+from abn_client.status import server_status
 from abn_core.repository import Repository
 from abn_export.server import Ports, serving
-from conftest import command, run, wait_for
+from conftest import assert_same_proposals, command, once_at, run, wait_for
 
 
 @contextmanager
@@ -23,29 +26,56 @@ def abn_serve(repository, ports):
             process.terminate()  # or a failed assertion would wait for it for ever
 
 
-def abort_while_loading(process):
+def triton_under(process_id, port):
+    """Waits until it has begun to load models."""
+
     def loading():
-        children = psutil.Process(process.pid).children()
-        return [each for each in children if each.name() == "tritonserver" and each.children()]
+        children = psutil.Process(process_id).children()
+        return [each for each in children if f"--grpc-port={port}" in each.cmdline() and each.children()]
 
     (triton,) = wait_for(loading)
     triton.rlimit(psutil.RLIMIT_CORE, (0, 0))
-    triton.send_signal(signal.SIGABRT)
+    return triton
+
+
+def abort_while_loading(process, ports):
+    triton_under(process.pid, ports.grpc).send_signal(signal.SIGABRT)
     return next(line for line in process.stderr if "died while loading" in line)
 
 
 def test_a_crash_while_loading_is_tried_again(repository, clip):
     with abn_serve(repository, ports := Ports.free()) as process:
-        assert "(Aborted), so it starts again" in abort_while_loading(process)
+        assert "(Aborted), so it starts again" in abort_while_loading(process, ports)
         next(line for line in process.stderr if line.startswith("Ready"))
         with Model(url=f"127.0.0.1:{ports.grpc}") as remote:
             assert remote.infer(clip).proposals
 
 
 def test_three_crashes_end_the_start(repository):
-    with abn_serve(repository, Ports.free()) as process:
-        assert "3 times" in [abort_while_loading(process) for _ in range(3)][-1]
+    with abn_serve(repository, ports := Ports.free()) as process:
+        assert "last of 3 tries" in [abort_while_loading(process, ports) for _ in range(3)][-1]
         assert process.wait(30) == 1
+
+
+def test_a_hang_while_loading_is_tried_again(repository, caplog, monkeypatch):
+    monkeypatch.setattr("abn_export.server._START_SECONDS", (3, 60, 60))
+    monkeypatch.setattr("abn_export.server._STOP_SECONDS", 0.1)
+    with ThreadPoolExecutor(1) as pool:
+        ports = Ports.free()
+        pool.submit(lambda: triton_under(os.getpid(), ports.grpc).suspend())
+        with serving(Repository.open(repository), ports=ports) as server:
+            assert server_status(server.url()).models
+    assert "not ready after 3 s, so it starts again" in caplog.text
+
+
+def test_a_crash_in_mid_video_changes_nothing(repository, model, clip):
+    with abn_serve(repository, ports := Ports.free()) as process:
+        next(line for line in process.stderr if line.startswith("Ready"))
+        triton = triton_under(process.pid, ports.grpc)
+        progress, _ = once_at(12, lambda: triton.send_signal(signal.SIGABRT))
+        with Model(url=f"127.0.0.1:{ports.grpc}", connection=ConnectionOptions(retry_seconds=60)) as remote:
+            assert_same_proposals(remote.infer(clip, top_k=20, progress=progress), model.infer(clip, top_k=20))
+        assert not triton.is_running()
 
 
 def test_a_refused_option_is_not_tried_again(repository, caplog):

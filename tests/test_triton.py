@@ -19,7 +19,7 @@ from abn_client.status import server_status
 from abn_core.repository import Repository
 from abn_export.samples import sample_inputs
 from abn_export.server import Ports, serving
-from conftest import assert_same_proposals, command, run, wait_for
+from conftest import assert_same_proposals, command, once_at, regions, run, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -34,22 +34,6 @@ def call(server, name, inputs):
             for key, each in inputs.items()
         ]
         return client.infer(name, tensors, client_timeout=20)
-
-
-def regions(server):
-    with triton.InferenceServerClient(server.url().removeprefix("grpc://")) as client:
-        return list(client.get_system_shared_memory_status().regions)
-
-
-def once_at(seconds, action):
-    """A progress callback that acts in the middle of the video."""
-    done = []
-
-    def progress(at_seconds, _):
-        if at_seconds >= seconds and not done:
-            done.append(action())
-
-    return progress, done
 
 
 @pytest.mark.parametrize("protocol", ["grpc", "http"])
@@ -180,8 +164,10 @@ def test_a_replica_with_other_weights_is_never_mixed_in_and_a_hung_one_is_left(
                 other.process.send_signal(signal.SIGCONT)
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
-def test_shared_memory_is_released_however_the_client_ends(stop, server, clip, tmp_path):
+@pytest.mark.parametrize(
+    ("send", "stop"), [(os.kill, signal.SIGINT), (os.kill, signal.SIGKILL), (os.killpg, signal.SIGKILL)]
+)
+def test_shared_memory_is_released_however_the_client_ends(send, stop, server, clip, tmp_path):
     for index in range(30):
         (tmp_path / f"{index}.mp4").symlink_to(clip)
     with subprocess.Popen(
@@ -189,16 +175,17 @@ def test_shared_memory_is_released_however_the_client_ends(stop, server, clip, t
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
         text=True,
+        start_new_session=True,
     ) as process:
         names = wait_for(lambda: regions(server))
-        process.send_signal(stop)
+        send(process.pid, stop)
         assert "Traceback" not in process.communicate()[1]
     assert process.returncode == {signal.SIGINT: 130, signal.SIGKILL: -9}[stop]
-    wait_for(lambda: not any(Path("/dev/shm", name).exists() for name in names))
     if stop == signal.SIGKILL:
         with Model(url=server.url()) as remote:
             remote.infer(clip)
     assert not regions(server)
+    assert not any(Path("/dev/shm", name).exists() for name in names)
 
 
 def test_with_no_server_left_finished_videos_are_kept(repository, clip, tmp_path):

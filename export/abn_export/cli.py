@@ -1,5 +1,6 @@
 """`abn-export` and `abn-serve`."""
 
+import signal
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -54,15 +55,18 @@ def serve(
     from abn_core.repository import Repository
     from abn_export.server import Ports, serving
 
-    default = Path("model_repository")
-    if directory or Repository.versions(default):
-        repository = Repository.open(directory or default, model_version)
-    else:
-        repository = cached_repository()
+    default, ports = Path("model_repository"), Ports(grpc_port, http_port, metrics_port)
+    is_exported = directory or Repository.versions(default)
     try:
-        with serving(repository, host, Ports(grpc_port, http_port, metrics_port), triton_option or ()) as server:
-            log.info("Ready: model %s at %s and %s", repository.manifest.fingerprint, server.url(), server.url("http"))
-            raise AbnError(f"Triton stopped by itself, with status {server.process.wait()}. See its messages above.")
+        while True:
+            repository = Repository.open(directory or default, model_version) if is_exported else cached_repository()
+            with serving(repository, host, ports, triton_option or ()) as server:
+                urls = server.url(), server.url("http")
+                log.info("Ready: model %s at %s and %s", repository.manifest.fingerprint, *urls)
+                status = server.process.wait()
+            if status >= 0:
+                raise AbnError(f"Triton stopped by itself, with status {status}. See its messages above.")
+            log.warning("Triton died (%s), so it starts again.", signal.strsignal(-status))
     except KeyboardInterrupt:
         log.info("Stopped.")
 

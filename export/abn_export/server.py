@@ -26,8 +26,8 @@ from abn_core.storage import cache_directory
 from abn_export.served_layout import lay_out
 from abn_export.triton_install import Triton, find_triton
 
-_START_SECONDS = 600
-_START_ATTEMPTS = 3  # the Python backend can abort in a shared-memory lock while models load
+# One limit an attempt. The Python backend aborts or hangs if a model's process is held up for a second as it loads.
+_START_SECONDS = (60, 180, 600)
 _DRAIN_SECONDS = 3
 _STOP_SECONDS = _DRAIN_SECONDS + 5  # an open gRPC stream can hold Triton for good
 _NO_GPU_NOTICE = re.compile(rb"(?i)cuda ?driver|pinned (system )?memory")  # logged as errors, though all is well
@@ -140,8 +140,8 @@ def _running(command: list[str], environment: dict[str, str], region_prefix: str
         relay.join(1)
 
 
-def _becomes_ready(process: subprocess.Popen[bytes], host: str, port: int) -> bool:
-    deadline = time.monotonic() + _START_SECONDS
+def _becomes_ready(process: subprocess.Popen[bytes], host: str, port: int, limit_seconds: float) -> bool:
+    deadline = time.monotonic() + limit_seconds
     while not _is_ready(host, port):
         if process.poll() is not None or time.monotonic() > deadline:
             return False
@@ -162,17 +162,18 @@ def serving(
     with tempfile.TemporaryDirectory(prefix="served-", dir=cache_directory()) as models:
         log.info("%s", lay_out(repository, triton.backends, Path(models)))
         command = [*_command(triton, Path(models), host, ports, region_prefix), *arguments]
-        for attempts_left in reversed(range(_START_ATTEMPTS)):
+        for attempt, limit_seconds in enumerate(_START_SECONDS, start=1):
             with _running(command, triton.environment, region_prefix) as process:
-                if _becomes_ready(process, host, ports.http):
+                if _becomes_ready(process, host, ports.http, limit_seconds):
                     yield Server(process, host, ports)
                     return
                 status = process.poll()
             if status is None:
-                raise AbnError(f"Triton was not ready after {_START_SECONDS} s.")
-            if status >= 0:
+                failure = f"Triton was not ready after {limit_seconds} s"
+            elif status < 0:
+                failure = f"Triton died while loading ({signal.strsignal(-status)})"
+            else:
                 raise AbnError("Triton did not start. Its own messages above give the cause.")
-            crash = f"Triton died while loading ({signal.strsignal(-status)})"
-            if not attempts_left:
-                raise AbnError(f"{crash}, {_START_ATTEMPTS} times. Check the free memory and the space in /dev/shm.")
-            log.warning("%s, so it starts again.", crash)
+            if attempt == len(_START_SECONDS):
+                raise AbnError(f"{failure}, on the last of {attempt} tries. Check the free memory and /dev/shm.")
+            log.warning("%s, so it starts again.", failure)

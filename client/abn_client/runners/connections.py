@@ -1,6 +1,8 @@
 """One thread's connection to one Triton server, over a gRPC stream or HTTP. Every call has a deadline."""
 
+import os
 import queue
+import re
 import secrets
 import shutil
 import time
@@ -20,7 +22,8 @@ from abn_core.errors import first_line
 from abn_core.stages import Arrays
 
 CONTROL_SECONDS = 4.0
-_SHARED_FOLDER, _REGION_PREFIX = Path("/dev/shm"), "abn_client_"
+_SHARED_FOLDER = Path("/dev/shm")
+_REGION_NAME = re.compile(r"abn_client_(?P<process_id>[0-9]+)_[0-9a-f]{16}")
 _SHARED_FROM_BYTES = 1 << 17
 _UNREGISTER_ATTEMPTS = 3
 _DENIALS = ("401", "403", "StatusCode.UNAUTHENTICATED", "StatusCode.PERMISSION_DENIED")
@@ -30,6 +33,12 @@ class CallFailedError(Exception):
     def __init__(self, cause: str, is_denied: bool = False) -> None:
         super().__init__(cause)
         self.is_denied = is_denied
+
+
+def _is_abandoned(region_name: str) -> bool:
+    if not (match := _REGION_NAME.fullmatch(region_name)):
+        return False
+    return not (_SHARED_FOLDER / region_name).exists() or not Path("/proc", match["process_id"]).exists()
 
 
 class Connection(ABC):
@@ -81,9 +90,9 @@ class Connection(ABC):
                 return
             names = status.get("regions", {}) if isinstance(status, dict) else [each["name"] for each in status]
             is_clean = True
-            for name in (
-                each for each in names if each.startswith(_REGION_PREFIX) and not (_SHARED_FOLDER / each).exists()
-            ):
+            for name in filter(_is_abandoned, names):
+                with suppress(OSError):
+                    (_SHARED_FOLDER / name).unlink()
                 try:
                     self.control("unregister_system_shared_memory", name)
                 except CallFailedError:  # Triton 2.51 counts a region as in use for a moment after its answer
@@ -102,9 +111,8 @@ class Connection(ABC):
             if shutil.disk_usage(_SHARED_FOLDER).free < 8 * size_bytes:  # writing to a full one kills the process
                 return None
             try:
-                self._region = region = SharedMemory(
-                    _REGION_PREFIX + secrets.token_hex(8), create=True, size=size_bytes
-                )
+                name = f"abn_client_{os.getpid()}_{secrets.token_hex(8)}"
+                self._region = region = SharedMemory(name, create=True, size=size_bytes)
                 self.control("register_system_shared_memory", region.name, f"/{region.name}", size_bytes)
             except (CallFailedError, OSError):  # as behind a tunnel, or in a container of its own
                 self._may_share = False
