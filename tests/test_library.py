@@ -12,7 +12,7 @@ import pytest
 
 from abn_client.inputs import find_inputs
 from abn_core.features import FeatureSource
-from conftest import command, run, slow
+from conftest import command, regions, run, slow
 from footage import action_video
 
 
@@ -141,6 +141,7 @@ def test_ray_survives_a_killed_worker(through_triton, videos, clip, repository, 
         assert len(results(output)) < 15
         messages = process.communicate(timeout=300)[1]
     assert process.returncode == 0, messages
+    assert not regions(server)
     assert list(results(output)) == list(results(tmp_path / "plain.json"))
     for name, entries in results(tmp_path / "plain.json").items():
         np.testing.assert_allclose(

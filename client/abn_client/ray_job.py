@@ -53,6 +53,9 @@ class _RayWorker(Generic[T]):
             outcome = attempt(self._model, self._task, pickle.loads(row["input"]))
         except AbnError as error:
             outcome = RunnerError(str(error))
+        if self._model and self._source.urls:  # Ray ends its workers without notice, which would leak shared memory
+            self._model.close()
+            self._model = None
         return {"index": row["index"], "outcome": pickle.dumps(outcome)}
 
 
