@@ -46,6 +46,10 @@ def _memory_mb(process_id: int | None) -> float | None:
     return sum(each.memory_info().rss for each in (server, *server.children(recursive=True))) / 1e6
 
 
+def _repeated(subject: Subject, model: Model) -> list[float]:
+    return [seconds_of(partial(model.infer, subject.video)) for _ in range(subject.repeats)]
+
+
 def triton(subject: Subject) -> Suite:
     with subject.server_urls() as (urls, process_id), ExitStack() as stack:
         models = {} if subject.urls else {"embedded": stack.enter_context(Model(subject.repository.root))}
@@ -79,7 +83,7 @@ def triton(subject: Subject) -> Suite:
             ]
             with ThreadPoolExecutor(clients) as pool:
                 started = time.perf_counter()
-                seconds = list(pool.map(lambda model: seconds_of(partial(model.infer, subject.video)), several))
+                seconds = [each for runs in pool.map(partial(_repeated, subject), several) for each in runs]
                 wall_seconds, name = time.perf_counter() - started, f"{clients} clients"
             found[name] = Measurement.of(
                 name, seconds, subject.video_seconds, REAL_TIME, wall_seconds, peak_memory_mb=_memory_mb(process_id)

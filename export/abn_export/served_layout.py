@@ -44,6 +44,10 @@ def _on_python_backend(config: Any, stage: str) -> None:
     config.platform, config.backend = "", "python"
     del config.instance_group[:]
     config.instance_group.add(**ON_CPU | {"count": workers if stage in _HEAVY_STAGES else 1})
+    if stage in _HEAVY_STAGES and workers > 1 and config.max_batch_size > 1:
+        # A CPU gains little from larger batches, and one instance would take the whole queue while the other idles.
+        config.dynamic_batching.preferred_batch_size[:] = [2]
+        config.dynamic_batching.max_queue_delay_microseconds = 0  # with any delay, Triton joins waiting batches
     config.parameters["threads"].string_value = str(usable_cores() // workers)
     config.parameters["providers"].string_value = "CUDAExecutionProvider," * bool(gpu_name()) + "CPUExecutionProvider"
 
