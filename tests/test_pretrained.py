@@ -75,6 +75,23 @@ def test_a_stream_gives_what_infer_gives(starter, tmp_path):
     )
 
 
+@slow
+def test_the_starter_fine_tunes_on_a_few_videos(tmp_path):
+    (tmp_path / "videos").mkdir()
+    visits = {"a": (1, 3), "b": (3, 5), "c": (2, 4)}
+    for name, visit in visits.items():
+        portrait_video(tmp_path / f"videos/{name}.mp4", visit, seconds=6)
+    rows = [f"{name},{start},{end},visit" for name, (start, end) in visits.items()]
+    (tmp_path / "labels.csv").write_text("\n".join(["video,start,end,label", *rows]))
+    data = ("--features", "features", "--annotations", "labels.csv")
+    run("abn-client", "extract", "videos", "--output", "features", cwd=tmp_path)
+    run("abn-train", "fit", *data, "--from", "starter", "--epochs", 2, "--output", "tuned", cwd=tmp_path)
+    done = run("abn-train", "predict", "--checkpoint", "tuned", *data, "--subset", "all", cwd=tmp_path)
+    for name, visit in visits.items():
+        best = json.loads(done.stdout)["results"][name][0]
+        assert (best["segment"], best["label"]) == (pytest.approx(visit, abs=0.5), "visit")
+
+
 def test_an_empty_room_and_a_black_video_show_nothing_confident(starter, tmp_path):
     black = write_video(tmp_path / "black.mp4", ((each, np.zeros((48, 64, 3), np.uint8)) for each in range(60)), rate=1)
     for video in (black, portrait_video(tmp_path / "empty.mp4", (0, 0), seconds=6)):
