@@ -1,10 +1,12 @@
 import http.server
 import json
+import shutil
 import subprocess
 import threading
 import time
 from contextlib import contextmanager, suppress
 
+import av
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -15,6 +17,7 @@ from abn_client.video.live import LiveOptions, LiveSource
 from abn_core.errors import AbnError
 from abn_core.proposals import propose
 from abn_core.windows import Timeline
+from abn_export.server import Ports
 from conftest import CLIP_ACTIONS, command, run, table
 from footage import action_video
 
@@ -138,6 +141,49 @@ def test_a_camera_is_reconnected_and_its_password_stays_secret(repository, recor
     np.testing.assert_allclose(after, expected, atol=3e-3)
     assert "has been gone" in done.stderr
     assert "hunter2" not in done.stderr + done.stdout
+
+
+@contextmanager
+def rtsp_camera(recording, folder):
+    """A real RTSP server that asks for a password, and plays `recording` once from when a viewer joins."""
+    address = f"127.0.0.1:{Ports.free().http}"
+    user = {"user": "user", "pass": "hunter2", "permissions": [{"action": "publish"}, {"action": "read"}]}
+    settings = {"rtspAddress": address, "rtspTransports": ["tcp"], "authInternalUsers": [user], "paths": {"live": {}}}
+    settings |= dict.fromkeys(["rtmp", "hls", "webrtc", "srt"], False) | {"readTimeout": "60s", "writeQueueSize": 8192}
+    (folder / "mediamtx.yml").write_text(json.dumps(settings))
+    url = f"rtsp://user:hunter2@{address}/live"
+
+    def play():
+        with output:
+            next(line for line in server.stdout if "is reading from" in line)
+            for packet in source.demux(video=0):
+                if packet.size:
+                    packet.stream = track
+                    output.mux(packet)
+                    time.sleep(0.005)
+            time.sleep(1)  # the server drops what is still queued when its source leaves
+
+    with subprocess.Popen(["mediamtx"], cwd=folder, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            next(line for line in server.stdout if "listener opened" in line)
+            with av.open(recording) as source:
+                output = av.open(url, "w", format="rtsp", options={"rtsp_transport": "tcp"})
+                track = output.add_stream_from_template(source.streams.video[0])
+                output.start_encoding()
+                threading.Thread(target=play, daemon=True).start()
+                yield url
+        finally:
+            server.terminate()
+
+
+@pytest.mark.skipif(not shutil.which("mediamtx"), reason="needs MediaMTX on PATH")
+def test_an_rtsp_camera_shows_each_action(model, recording, tmp_path):
+    lines = []
+    with rtsp_camera(recording, tmp_path) as url, pytest.raises(AbnError, match="has been gone"):
+        lines.extend(streamed(model, url, reconnect_seconds=1, max_lag_seconds=200))
+    found = proposals(lines)
+    best = in_time_order(found[np.argsort(-found[:, 2])[: len(CLIP_ACTIONS)], :2])
+    np.testing.assert_allclose(best, CLIP_ACTIONS, atol=0.7)  # RTSP's clock starts a few frames into the stream
 
 
 def test_falling_behind_reports_exactly_what_was_missed(model, recording):
