@@ -76,6 +76,14 @@ def test_files_that_are_not_videos_get_their_cause(tmp_path):
             read(tmp_path / name)
 
 
+def test_frames_over_the_limit_are_refused_as_such(tmp_path, monkeypatch):
+    monkeypatch.setattr("abn_client.video.container.MAX_FRAME_PIXELS", 1000)
+    (tmp_path / "raw.y4m").write_bytes(b"YUV4MPEG2 W64 H64 F1:1 Cmono\n" + 2 * (b"FRAME\n" + bytes(64 * 64)))
+    for path in (noisy_video(tmp_path / "coded.mp4"), tmp_path / "raw.y4m"):
+        with pytest.raises(AbnError, match="over the limit of 16K"):
+            read(path)
+
+
 def test_a_local_file_cannot_name_another_file_or_an_address(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     clock_video(tmp_path / "other.ts")

@@ -148,6 +148,8 @@ class VideoReader:
             held, held_seconds, count = frame, start_seconds, count + 1
         if self._file and (fault := structural_fault(self._file, self.container, self.stream, self.duration_seconds)):
             self.damage = f"{self.name} {fault}"
+        if held is None and not self.stream.width:  # FFmpeg forgets a size that is over `max_pixels`
+            raise AbnError(f"{self.name} is over the limit of 16K frames, or damaged. Scale it down, or copy it again.")
         if held is None:
             raise AbnError(f"{self.name} has no frame that can be decoded. It is damaged or cut short; copy it again.")
         if count == 1 and self.damage is None and self._file is not None:
