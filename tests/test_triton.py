@@ -181,6 +181,8 @@ def test_shared_memory_is_released_however_the_client_ends(send, stop, server, c
         send(process.pid, stop)
         assert "Traceback" not in process.communicate()[1]
     assert process.returncode == {signal.SIGINT: 130, signal.SIGKILL: -9}[stop]
+    if send is os.kill:  # the client's resource tracker lives on, and unlinks them
+        wait_for(lambda: not any(Path("/dev/shm", name).exists() for name in names))
     if stop == signal.SIGKILL:
         with Model(url=server.url()) as remote:
             remote.infer(clip)

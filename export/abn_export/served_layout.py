@@ -53,7 +53,7 @@ def _on_python_backend(config: Any, stage: str) -> None:
 
 
 def lay_out(repository: Repository, backends: Path, folder: Path) -> str:
-    """Returns a sentence that says how the stages run. Edits that a user made to the configs are kept."""
+    """Returns a sentence that says how the stages run. Users' configs are kept, but for what a backend needs."""
     wants_plans = repository.manifest.tensorrt
     plans = _ready_plans(repository) if wants_plans and (backends / "tensorrt").is_dir() else None
     is_native = plans is not None or (backends / "onnxruntime").is_dir()
