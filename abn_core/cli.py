@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 
 import typer
 
-from abn_core.console import log, new_app, run_app
 from abn_core.limits import MAX_TOP_K
+from abn_core.support.console import log, new_app, run_app
 
 app = new_app("Train ABN and AOE-Net on stored features, and score them as the papers do.")
 
@@ -33,7 +33,7 @@ def fit(
     feature_rate: FeatureRate = None,
 ) -> None:
     """Train a model, keeping the epoch with the best validation recall."""
-    from abn_core.checkpoint import named_checkpoint
+    from abn_core.formats.checkpoint import named_checkpoint
     from abn_core.training import fit as fitting
 
     changes = {name: value for name, value in (("epochs", epochs), ("seed", seed)) if value is not None}
@@ -59,11 +59,12 @@ def predict(
     feature_rate: FeatureRate = None,
 ) -> None:
     """Write proposals for annotated videos, in the ActivityNet results format."""
-    from abn_core.annotations import read_annotations
-    from abn_core.checkpoint import named_checkpoint
-    from abn_core.evaluation import join_class_scores
-    from abn_core.results import RESULTS_SIGNATURE, result_entry, results_json
-    from abn_core.storage import refuse_foreign_file, write_text
+    from abn_core.evaluation.class_scores import join_class_scores
+    from abn_core.formats.annotations import read_annotations
+    from abn_core.formats.checkpoint import named_checkpoint
+    from abn_core.formats.results import RESULTS_SIGNATURE, result_entry, results_json
+    from abn_core.support.atomic import write_text
+    from abn_core.support.overwriting import refuse_foreign_file
 
     if output:
         refuse_foreign_file(output, RESULTS_SIGNATURE.encode())
@@ -96,16 +97,17 @@ def evaluate(
     plot: Annotated[Path | None, typer.Option(help="Also draw the recall curves into this PNG.")] = None,
 ) -> None:
     """Print AR@AN, AUC and, for labelled predictions, mAP, in percent."""
-    from abn_core import evaluation
-    from abn_core.annotations import read_annotations, read_predictions
-    from abn_core.metrics import PROTOCOLS
+    from abn_core.evaluation import scoring
+    from abn_core.evaluation.metrics import PROTOCOLS
+    from abn_core.evaluation.plot import plot_recall
+    from abn_core.formats.annotations import read_annotations, read_predictions
 
     known = read_annotations(annotations)
-    result = evaluation.evaluate(
+    result = scoring.evaluate(
         known, known.select(subset, under_class), read_predictions(predictions), PROTOCOLS[protocol]
     )
     if plot:
-        evaluation.plot_recall(result.curve, plot)
+        plot_recall(result.curve, plot)
     table = "\n".join(f"{name:<12}{value:7.2f}" for name, value in result.scores.items())
     print(json.dumps(result.scores) if output_format == "json" else table)
 
@@ -135,7 +137,7 @@ def starter(
     import subprocess
 
     from abn_core.presets import load_recipe
-    from abn_core.training.starter import CLIPS_FOLDER, annotated_sets, train_starter
+    from abn_core.training.starter.recipe import CLIPS_FOLDER, annotated_sets, train_starter
 
     folders = {name: data / name / "videos" for name in annotated_sets(data)} | {CLIPS_FOLDER: data / CLIPS_FOLDER}
     for name, folder in folders.items():

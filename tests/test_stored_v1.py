@@ -6,9 +6,9 @@ import shutil
 import numpy as np
 import pytest
 
-from abn_core.repository import Repository
-from abn_export.server import serving
-from conftest import ROOT, run
+from abn_core.formats.repository import Repository
+from abn_export.triton.server import serving
+from support.helpers import ROOT, run
 
 DATA = ("--features", "features", "--annotations", "annotations.json")
 KINDS = ["released", "paper", "context", "coverage"]

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import onnxruntime
 
-from abn_core.engines.hardware import usable_cores
 from abn_core.errors import AbnError, first_line
 from abn_core.stages import Arrays
+from abn_core.support.hardware import usable_cores
 
 
 def has_cuda_provider() -> bool:

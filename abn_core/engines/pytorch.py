@@ -9,8 +9,8 @@ from torch import Tensor
 
 if TYPE_CHECKING:  # `CudaGraph` itself needs nothing but torch, so that the GPU check script can use it
     from abn_core.engines import Engine
-    from abn_core.model.stages import Stage
-    from abn_core.repository import Repository
+    from abn_core.formats.repository import Repository
+    from abn_core.model.stage_modules import Stage
     from abn_core.stages import Arrays
 
 _WARM_UP_RUNS = 3
@@ -68,7 +68,7 @@ class CudaEngine:
 def load_engines(repository: "Repository") -> tuple[dict[str, "Engine"], bool]:
     """Every stage's engine, and whether they run on a GPU."""
     from abn_core.model.network import load_network
-    from abn_core.model.stages import load_stages
+    from abn_core.model.stage_modules import load_stages
 
     config, on_gpu = repository.manifest.config, torch.cuda.is_available()
     stages = load_stages(config, load_network(repository.checkpoint) if config.network else None)

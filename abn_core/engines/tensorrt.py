@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from abn_core.config import Settings
-from abn_core.engines.hardware import gpu_name
 from abn_core.errors import AbnError
-from abn_core.repository import Repository
+from abn_core.formats.repository import Repository
 from abn_core.stages import Arrays, StageSpec
-from abn_core.storage import read_json
+from abn_core.support.hardware import gpu_name
+from abn_core.support.text_files import read_json
 
 PLAN_FILE, RECORD_FILE = "model.plan", "plan.json"
 

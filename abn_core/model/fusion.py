@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from abn_core.model.attention import SetEncoder, adaptive_mask
-from abn_core.model.boundary import FeatureLayout
+from abn_core.model.heads.boundary.layers import FeatureLayout
 
 if TYPE_CHECKING:  # benchmarks/gpu_check.py runs this module without pydantic
     from abn_core.config import NetworkConfig

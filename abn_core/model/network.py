@@ -6,16 +6,16 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from abn_core.candidates import Candidates
-from abn_core.checkpoint import CONFIG_FILE, WEIGHTS_FILE, read_config
 from abn_core.config import ModelConfig, NetworkConfig
-from abn_core.model.boundary import BoundaryNetwork
+from abn_core.formats.checkpoint import CONFIG_FILE, WEIGHTS_FILE, read_config
 from abn_core.model.fusion import Fusion, Streams
-from abn_core.model.pretrained import load_every_key, read_weights_file
-from abn_core.proposals import propose
+from abn_core.model.heads.boundary.layers import BoundaryNetwork
+from abn_core.model.weights import load_every_key, read_weights_file
+from abn_core.proposals.candidates import Candidates
+from abn_core.proposals.search import propose
+from abn_core.proposals.windows import Timeline
 from abn_core.stages import Arrays
-from abn_core.storage import atomic_file, write_text
-from abn_core.windows import Timeline
+from abn_core.support.atomic import atomic_file, write_text
 
 _FUSED_AT_ONCE = 2048
 

@@ -9,7 +9,7 @@ from pydantic import Field
 from abn_core.config import ExtractorConfig, ModelConfig, Positive, Settings, merged
 from abn_core.errors import AbnError, UsageError
 from abn_core.limits import MAX_SETTINGS_FILE_BYTES
-from abn_core.storage import read_text
+from abn_core.support.text_files import read_text
 
 _FOLDER = Path(__file__).parent
 _MAX_BASES = 8

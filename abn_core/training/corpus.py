@@ -7,16 +7,16 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from abn_core.annotations import report_out_of_range
-from abn_core.annotations.records import VideoTruth, match_names
 from abn_core.config import ExtractorConfig, FeatureShape
-from abn_core.console import log
 from abn_core.errors import AbnError, name_some
-from abn_core.features import FeatureSource, check_extractor, network_streams
+from abn_core.formats.annotations import report_out_of_range
+from abn_core.formats.annotations.records import VideoTruth, match_names
+from abn_core.formats.features import FeatureSource, check_extractor, network_streams
+from abn_core.model.extractors.motion import MOTION_CHANNELS
 from abn_core.model.fusion import Streams
-from abn_core.model.motion import MOTION_CHANNELS
 from abn_core.model.network import Network
-from abn_core.windows import Timeline
+from abn_core.proposals.windows import Timeline
+from abn_core.support.console import log
 
 _CACHE_BYTES = 2 << 30
 _STATISTICS_VIDEOS, _STATISTICS_ROWS_PER_VIDEO = 400, 100

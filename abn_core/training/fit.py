@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from abn_core.annotations import read_annotations
-from abn_core.annotations.records import Annotations, VideoTruth, match_names
-from abn_core.checkpoint import read_config
 from abn_core.config import ExtractorConfig, ModelConfig
-from abn_core.console import log
 from abn_core.errors import AbnError, UsageError, name_some
-from abn_core.features import check_extractor, find_features
+from abn_core.formats.annotations import read_annotations
+from abn_core.formats.annotations.records import Annotations, VideoTruth, match_names
+from abn_core.formats.checkpoint import read_config
+from abn_core.formats.features import check_extractor, find_features
+from abn_core.model.extractors.text import embed_vocabulary
 from abn_core.model.network import Network, load_network
-from abn_core.model.text import embed_vocabulary
 from abn_core.presets import Recipe, TrainingConfig, load_recipe
-from abn_core.storage import digest
+from abn_core.support.console import log
+from abn_core.support.digests import digest
+from abn_core.training.batches import video_samples
 from abn_core.training.corpus import FeatureLoader, Video, feature_shape, pair_videos, report_unusable_segments
 from abn_core.training.loop import Job, Trainer, epoch_steps, training_device
 from abn_core.training.predict import validation_scores
-from abn_core.training.samples import video_samples
 from abn_core.training.sizing import network_config
 
 _AUTO_STEPS, _AUTO_EPOCHS = 3000, (5, 20)

@@ -18,16 +18,16 @@ from rich.console import Console
 from rich.progress import Progress
 from torch import Tensor, nn
 
-from abn_core.checkpoint import refuse_existing_model
 from abn_core.config import ModelConfig
-from abn_core.console import log
 from abn_core.errors import AbnError
+from abn_core.formats.checkpoint import refuse_existing_model
+from abn_core.model.heads.boundary.losses import losses
 from abn_core.model.network import Network, save_checkpoint
-from abn_core.model.pretrained import read_weights_file
+from abn_core.model.weights import read_weights_file
 from abn_core.presets import TrainingConfig
-from abn_core.storage import atomic_file
-from abn_core.training.objective import losses
-from abn_core.training.samples import Batch, SampleMaker, collate
+from abn_core.support.atomic import atomic_file
+from abn_core.support.console import log
+from abn_core.training.batches import Batch, SampleMaker, collate
 
 STATE_FILE = "training-state.pt"
 _WARM_UP_SHARE = 0.05

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import torch
 
-from abn_core.annotations.records import Predicted, VideoTruth
-from abn_core.checkpoint import read_config
-from abn_core.features import check_extractor, find_features
-from abn_core.metrics import PROTOCOLS, recall_curve, recall_scores
+from abn_core.evaluation.metrics import PROTOCOLS, recall_curve, recall_scores
+from abn_core.formats.annotations.records import Predicted, VideoTruth
+from abn_core.formats.checkpoint import read_config
+from abn_core.formats.features import check_extractor, find_features
 from abn_core.model.network import Network, load_network
 from abn_core.training.corpus import FeatureLoader, Video, pair_videos
 

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from abn_core.console import log, new_app, printable, run_app
 from abn_core.errors import AbnError, UsageError
+from abn_core.support.console import log, new_app, printable, run_app
 
 app = new_app("Measure latency, throughput, memory and recall beside the baselines.")
 
@@ -39,10 +39,11 @@ def run(
     names = suite or (["triton"] if url else [*_USUAL_SUITES, *["recall"] * bool(data)])
     if unknown := [name for name in names if name not in _SUITE_MODULES]:
         raise UsageError(f"There is no suite {unknown[0]!r}. The suites are {', '.join(_SUITE_MODULES)}.")
-    from abn_bench.page import render_report
-    from abn_bench.report import Report, describe_machine
+    from abn_bench.report.measurements import Report, describe_machine
+    from abn_bench.report.report_page import render_report
     from abn_bench.timing import Subject
-    from abn_core.storage import refuse_foreign_file, write_text
+    from abn_core.support.atomic import write_text
+    from abn_core.support.overwriting import refuse_foreign_file
 
     report, saved, page = Report(machine=describe_machine()), output / "report.json", output / "report.html"
     for path in (saved, page):
@@ -54,7 +55,7 @@ def run(
         log.info("%s lasts %.1f s.", video.name, subject.video_seconds)
         for name in names:
             log.info("Running %s.", name)
-            result = getattr(importlib.import_module(f"abn_bench.{_SUITE_MODULES[name]}_suites"), name)(subject)
+            result = getattr(importlib.import_module(f"abn_bench.suites.{_SUITE_MODULES[name]}s"), name)(subject)
             report = report.model_copy(update={"suites": report.suites | {name: result}})
             write_text(saved, report.model_dump_json(indent=1) + "\n")
             write_text(page, render_report(report))
@@ -67,7 +68,7 @@ def run(
 @app.command()
 def compare(before: Path, after: Path) -> None:
     """Show how two reports differ."""
-    from abn_bench.report import Report, comparison
+    from abn_bench.report.measurements import Report, comparison
 
     print("\n".join(map(printable, comparison(Report.read(before), Report.read(after)).splitlines())))
 

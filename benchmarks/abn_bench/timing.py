@@ -17,8 +17,8 @@ import psutil
 from abn_client.model import ModelSource
 from abn_client.video.reader import open_video
 from abn_core.errors import AbnError
-from abn_core.repository import Repository
-from abn_export.server import serving
+from abn_core.formats.repository import Repository
+from abn_export.triton.server import serving
 
 REAL_TIME = "x real time"
 _SETTLE_SECONDS = 0.05  # for the previous work's threads to stop spinning

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from abn_core.console import new_app, run_app
 from abn_core.errors import AbnError, UsageError
 from abn_core.limits import MAX_TOP_K
+from abn_core.support.console import new_app, run_app
 
 if TYPE_CHECKING:
     from abn_client.model import ModelSource
@@ -59,7 +59,7 @@ def _source(context: typer.Context) -> "ModelSource":
 def _label_names(labels: str | None) -> list[str] | None:
     import os
 
-    from abn_core.words import read_words
+    from abn_core.formats.words import read_words
 
     if labels is None:
         return None
@@ -109,9 +109,9 @@ def infer(
 ) -> None:
     """Propose, label and list the actions in videos."""
     _check_lone_input(inputs, may_be_features=bool(repository or url))
-    from abn_client.inferring import InferOptions, infer_all
-    from abn_client.outputs.formats import FORMATS, Selection
-    from abn_client.pipeline import Request
+    from abn_client.jobs.inferring import InferOptions, infer_all
+    from abn_client.outputs.rendering import FORMATS, Selection
+    from abn_client.pipeline.whole_video import Request
 
     if duration and (len(inputs) > 1 or inputs[0].is_dir()):
         raise UsageError("--duration describes one feature file. For several, give --feature-rate.")
@@ -149,7 +149,7 @@ def extract(
 ) -> None:
     """Store the features that `abn-train` learns from."""
     _check_lone_input(inputs, may_be_features=False)
-    from abn_client.extracting import extract_all
+    from abn_client.jobs.extracting import extract_all
 
     raise typer.Exit(0 if extract_all(inputs, _source(context), output, ray) else 1)
 
@@ -183,7 +183,7 @@ def stream(
 ) -> None:
     """Print final proposals as JSON lines while a video is still arriving."""
     from abn_client.model import Model
-    from abn_client.streaming import stream_lines
+    from abn_client.pipeline.streaming import stream_lines
     from abn_client.video.live import LiveOptions, LiveSource
 
     with Model(_source(context)) as model:
@@ -202,8 +202,8 @@ def status(
     client_key: Pem = None,
 ) -> None:
     """Show what servers have loaded, and how long requests wait there."""
-    from abn_client.status import server_status, status_table
-    from abn_core.console import log
+    from abn_client.runners.status import server_status, status_table
+    from abn_core.support.console import log
 
     found, urls = [], url or ["localhost:8001"]
     for each in urls:

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self, TypeVar
 
-from abn_client.pipeline import Pipeline, Progress, Request
+from abn_client.pipeline.whole_video import Pipeline, Progress, Request
 from abn_client.result import DamagedVideoError, Result
 from abn_client.runners.base import ModelChangedError, Runner
 from abn_client.runners.endpoint import ConnectionOptions, Endpoint
-from abn_core.console import log
 from abn_core.errors import UsageError
-from abn_core.profiles import PROFILES
-from abn_core.repository import Manifest, Repository
+from abn_core.formats.repository import Manifest, Repository
+from abn_core.presets.profiles import PROFILES
+from abn_core.support.console import log
 
 PathLike = str | os.PathLike[str]
 T = TypeVar("T")
@@ -42,7 +42,7 @@ class ModelSource:
             raise UsageError("--runner is auto, tensorrt, onnx or torch, and does not go with --url.")
 
     def open_repository(self) -> Repository:
-        from abn_core.cached_export import cached_repository
+        from abn_export.cache import cached_repository
 
         return Repository.open(self.repository) if self.repository else cached_repository(self.profile, self.preset)
 

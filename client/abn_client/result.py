@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from abn_core.errors import AbnError
-from abn_core.proposals import BoundaryCurves
+from abn_core.proposals.search import BoundaryCurves
 
 _SAME_ACTION_SHARE = 0.5  # of the shorter segment
 

@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 import typer
 
-from abn_core.console import log, new_app, run_app
 from abn_core.errors import AbnError, UsageError
+from abn_core.support.console import log, new_app, run_app
 
 export_app, serve_app = new_app(), new_app()
 
@@ -24,7 +24,7 @@ def export(
     add_version: Annotated[bool, typer.Option(help="Keep the versions already there, for a rollout.")] = False,
 ) -> None:
     """Turn a checkpoint into a Triton model repository, checking every graph against PyTorch."""
-    from abn_core.checkpoint import STARTER, named_checkpoint, read_config
+    from abn_core.formats.checkpoint import STARTER, named_checkpoint, read_config
     from abn_core.presets import extractor_only
 
     if checkpoint and preset:
@@ -32,7 +32,7 @@ def export(
     source = extractor_only(preset) if preset else named_checkpoint(checkpoint or STARTER)
     if isinstance(source, Path):
         read_config(source)  # a wrong path fails before torch loads
-    from abn_export.exporter import ExportOptions, export_repository
+    from abn_export.build.exporter import ExportOptions, export_repository
 
     repository = export_repository(source, output, ExportOptions(trt, profile, add_version))
     log.info("Exported model %s as version %d of %s.", repository.manifest.fingerprint, repository.version, output)
@@ -51,9 +51,9 @@ def serve(
     triton_option: Annotated[list[str] | None, typer.Option(help="Passed on, as --triton-option=--name=value.")] = None,
 ) -> None:
     """Serve a model repository with Triton until Ctrl-C."""
-    from abn_core.cached_export import cached_repository
-    from abn_core.repository import Repository
-    from abn_export.server import Ports, serving
+    from abn_core.formats.repository import Repository
+    from abn_export.cache import cached_repository
+    from abn_export.triton.server import Ports, serving
 
     default, ports = Path("model_repository"), Ports(grpc_port, http_port, metrics_port)
     is_exported = directory or Repository.versions(default)

@@ -11,7 +11,7 @@ from abn_client.video.container import open_container, open_file
 from abn_client.video.encoding import ENCODED_SIGNATURE, Mp4Writer
 from abn_client.video.reader import open_video
 from abn_core.errors import AbnError
-from abn_core.storage import atomic_file
+from abn_core.support.atomic import atomic_file
 
 _ROUNDING_SECONDS = 0.002
 _MAX_NAME_BYTES = 60

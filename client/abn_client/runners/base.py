@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Self
 
 from abn_core.errors import AbnError
-from abn_core.repository import Manifest
+from abn_core.formats.repository import Manifest
 from abn_core.stages import FINGERPRINT_SUFFIX, Arrays, fingerprint_words
 
 SMALL_BATCH_SNIPPETS = 5  # on a CPU a larger one is no faster, and leaves a worker idle for longer at the end

@@ -17,9 +17,9 @@ import numpy as np
 from tritonclient.utils import np_to_triton_dtype
 
 from abn_client.runners.endpoint import ConnectionOptions, Endpoint
-from abn_core.addresses import is_loopback
 from abn_core.errors import first_line
 from abn_core.stages import Arrays
+from abn_core.support.addresses import is_loopback
 
 CONTROL_SECONDS = 4.0
 _SHARED_FOLDER = Path("/dev/shm")

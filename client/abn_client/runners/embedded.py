@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from abn_client.runners.base import SMALL_BATCH_SNIPPETS, Runner
-from abn_core.console import log
 from abn_core.engines import Engine
-from abn_core.engines.hardware import cpu_workers, gpu_name, usable_cores
 from abn_core.engines.onnx_runtime import OnnxEngine, has_cuda_provider
 from abn_core.engines.tensorrt import PLAN_FILE, TensorRtEngine, has_usable_plans
 from abn_core.errors import AbnError
-from abn_core.repository import Repository
+from abn_core.formats.repository import Repository
 from abn_core.stages import SNIPPET_STAGES, Arrays
+from abn_core.support.console import log
+from abn_core.support.hardware import cpu_workers, gpu_name, usable_cores
 
 _GPU_BATCH_SNIPPETS = 80
 

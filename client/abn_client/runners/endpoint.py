@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Self
 from urllib.parse import urlsplit
 
-from abn_core.addresses import host_and_port, is_loopback
 from abn_core.errors import UsageError
+from abn_core.support.addresses import host_and_port, is_loopback
 
 AUTHORIZATION_VARIABLE = "ABN_AUTHORIZATION"
 _DEFAULT_PORTS = {"grpc": 8001, "grpcs": 443, "http": 8000, "https": 443}

@@ -14,9 +14,9 @@ import numpy as np
 from abn_client.runners.base import SMALL_BATCH_SNIPPETS, ModelChangedError, Runner, RunnerError
 from abn_client.runners.connections import CONTROL_SECONDS, CallFailedError, Connection, connect
 from abn_client.runners.endpoint import AUTHORIZATION_VARIABLE, ConnectionOptions, Endpoint
-from abn_core.console import log
-from abn_core.repository import Manifest, served_name
+from abn_core.formats.repository import Manifest, served_name
 from abn_core.stages import Arrays
+from abn_core.support.console import log
 
 _REQUESTS_PER_SERVER = 3
 _REST_SECONDS = 15.0  # a failed server is asked last for this long

@@ -19,8 +19,8 @@ from abn_client.video.container import open_container, open_file
 from abn_client.video.reader import VideoReader, open_video
 from abn_client.video.snippets import Group, SnippetSampler
 from abn_core.config import ExtractorConfig
-from abn_core.console import log
 from abn_core.errors import AbnError, UsageError
+from abn_core.support.console import log
 
 _SCHEMES = ("http", "https", "rtsp", "rtsps")
 _NETWORK_OPTIONS = {

@@ -1,0 +1,127 @@
+"""Average recall and mean average precision, as the official ActivityNet evaluator computes them. All in percent."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from abn_core.formats.annotations.records import Predicted, VideoTruth
+from abn_core.proposals.segments import temporal_iou
+
+Truths = Mapping[str, VideoTruth]
+Predictions = Mapping[str, Predicted]
+
+_SHARES = 100
+
+
+@dataclass(frozen=True)
+class Protocol:
+    recall_thresholds: np.ndarray
+    reported_counts: tuple[int, ...]  # the last is the largest average number of proposals
+    precision_thresholds: np.ndarray
+    reported_thresholds: tuple[float, ...]
+
+
+PROTOCOLS = {
+    "activitynet": Protocol(np.linspace(0.5, 0.95, 10), (1, 5, 10, 100), np.linspace(0.5, 0.95, 10), (0.5, 0.75, 0.95)),
+    "thumos": Protocol(
+        np.linspace(0.5, 1.0, 11), (50, 100, 200, 500, 1000), np.linspace(0.3, 0.7, 5), (0.3, 0.4, 0.5, 0.6, 0.7)
+    ),
+}
+
+
+@dataclass(frozen=True)
+class RecallCurve:
+    counts: np.ndarray  # average number of proposals a video
+    thresholds: np.ndarray
+    recall: np.ndarray  # [threshold, count]
+
+    @property
+    def area(self) -> float:
+        return float(np.trapezoid(self.recall.mean(axis=0), self.counts) / self.counts[-1])
+
+
+def _first_hits(truth: VideoTruth, predicted: Predicted | None, thresholds: np.ndarray) -> np.ndarray:
+    """[threshold, truth segment]: the rank of the best proposal that finds it, or infinity."""
+    if predicted is None or not len(predicted.scores):
+        return np.full((len(thresholds), len(truth.segments)), np.inf)
+    ranked = predicted.segments[np.argsort(-predicted.scores, kind="stable")]
+    reached = temporal_iou(truth.segments, ranked) >= thresholds[:, None, None]
+    return np.where(reached.any(axis=2), reached.argmax(axis=2), np.inf)
+
+
+def recall_of_best(truths: Truths, predictions: Predictions, count: int, thresholds: np.ndarray) -> float:
+    """Average recall when every video keeps its own best `count` proposals."""
+    hits = [_first_hits(truth, predictions.get(name), thresholds) for name, truth in truths.items()]
+    return 100 * float((np.concatenate(hits, axis=1) < count).mean())
+
+
+def recall_curve(truths: Truths, predictions: Predictions, protocol: Protocol) -> RecallCurve:
+    """Each video keeps the same share of its proposals, so that the count is an average."""
+    truths = {name: truth for name, truth in truths.items() if len(truth.segments)}
+    most, thresholds = protocol.reported_counts[-1], protocol.recall_thresholds
+    ratio = most * len(truths) / max(1, sum(len(each.scores) for each in predictions.values()))
+    given = {name: len(predictions[name].scores) if name in predictions else 0 for name in truths}
+    kept = {name: min(int(count * ratio), count) for name, count in given.items()}
+    shares = np.arange(1, _SHARES + 1) / _SHARES * (most * len(truths) / max(1, sum(kept.values())))
+    found = np.zeros((len(thresholds), _SHARES))
+    for name, truth in truths.items():
+        allowed = np.minimum((kept[name] * shares).astype(int), kept[name])
+        found += (_first_hits(truth, predictions.get(name), thresholds)[..., None] < allowed).sum(axis=1)
+    recall = 100 * found / sum(len(truth.segments) for truth in truths.values())
+    return RecallCurve(np.arange(1, _SHARES + 1) * most / _SHARES, thresholds, recall)
+
+
+def recall_scores(curve: RecallCurve, protocol: Protocol) -> dict[str, float]:
+    average = curve.recall.mean(axis=0)
+    scores = {f"AR@{count}": float(np.interp(count, curve.counts, average)) for count in protocol.reported_counts}
+    return scores | {"AUC": curve.area}
+
+
+def _outcomes(truth: VideoTruth, segments: np.ndarray, label: str, thresholds: np.ndarray) -> np.ndarray:
+    """[detection, threshold] for one video and class, best first: 1 right, 0 wrong, NaN not counted."""
+    iou = temporal_iou(segments, truth.segments[[each == label for each in truth.labels]])
+    outcomes = np.zeros((len(segments), len(thresholds)))
+    taken, every = np.zeros((len(thresholds), iou.shape[1]), bool), np.arange(len(thresholds))
+    for index in np.flatnonzero(iou.max(axis=1, initial=0) >= thresholds.min()):
+        free = np.where(taken, -1, iou[index])
+        best = free.shape[1] - 1 - free[:, ::-1].argmax(axis=1)
+        outcomes[index] = matched = free[every, best] >= thresholds
+        taken[every[matched], best[matched]] = True
+    if len(truth.ambiguous):  # THUMOS does not hold a miss against a detection that touches one
+        outcomes[(temporal_iou(segments, truth.ambiguous).max(axis=1) > 0)[:, None] & (outcomes == 0)] = np.nan
+    return outcomes
+
+
+def precision_scores(truths: Truths, predictions: Predictions, protocol: Protocol) -> dict[str, float]:
+    thresholds, positives = protocol.precision_thresholds, defaultdict[str, int](int)
+    for truth in truths.values():
+        for label in truth.labels:
+            positives[label] += 1
+    scores, outcomes = defaultdict(list), defaultdict(list)
+    for name, predicted in predictions.items():
+        by_label = defaultdict(list)
+        for index in np.argsort(-predicted.scores, kind="stable"):
+            by_label[predicted.labels[index]].append(index)
+        for label, indices in by_label.items():
+            scores[label].append(predicted.scores[indices])
+            outcomes[label].append(
+                _outcomes(truths.get(name) or VideoTruth(name), predicted.segments[indices], label, thresholds)
+            )
+    total = np.zeros(len(thresholds))
+    for label in sorted(positives.keys() & scores.keys()):
+        ranked = np.concatenate(outcomes[label])[np.argsort(-np.concatenate(scores[label]), kind="stable")]
+        precision = (ranked == 1).cumsum(axis=0) / np.maximum(1, (~np.isnan(ranked)).cumsum(axis=0))
+        envelope = np.maximum.accumulate(precision[::-1], axis=0)[::-1]
+        total += (envelope * (ranked == 1)).sum(axis=0) / positives[label]
+    mean = 100 * total / len(positives)
+    reported = {f"mAP@{each}": float(mean[np.abs(thresholds - each).argmin()]) for each in protocol.reported_thresholds}
+    return reported | {"average_mAP": float(mean.mean())}
+
+
+def blind_pyramid(duration_seconds: float) -> Predicted:
+    """The baseline that never looks at the video: half-overlapping windows of 1/k of it, longest first."""
+    parts = (1, 2, 3, 4, 6, 8, 12, 16, 24)
+    segments = duration_seconds * np.array([(i / 2 / k, (i / 2 + 1) / k) for k in parts for i in range(2 * k - 1)])
+    return Predicted(segments, np.linspace(1, 0, len(segments)), [""] * len(segments))

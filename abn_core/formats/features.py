@@ -1,0 +1,180 @@
+"""Feature files: those that `abn-client extract` writes, and the forms that other programs use."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from abn_core.config import FORMAT_VERSION, ExtractorConfig, NetworkConfig, Positive, Settings
+from abn_core.errors import AbnError, UsageError, first_line
+from abn_core.formats.outside_features import read_authors_json, read_csv, read_npy
+from abn_core.limits import MAX_DURATION_SECONDS, MAX_FEATURE_FILE_BYTES
+from abn_core.proposals.windows import Timeline
+from abn_core.stages import STORED_AGENT_SLOTS, Arrays
+from abn_core.support.atomic import atomic_file
+from abn_core.support.folders import visible_files
+from abn_core.support.text_files import check_size
+
+EXTRACTED_SUFFIX = ".safetensors"
+FEATURE_SUFFIXES = (EXTRACTED_SUFFIX, ".npy", ".csv", ".json")
+HEADER_KEY = "abn-features"
+# The authors keep one folder a stream. The first name is ours.
+STREAM_FOLDERS = {
+    "environment": ("environment", "env", "env_features"),
+    "agents": ("agents", "agent", "agent_features"),
+    "objects": ("objects", "obj", "obj_features"),
+}
+_WIDE_STREAMS = ("environment", "agents", "embedding")
+_MAX_OBJECT_SLOTS = 256
+
+
+class FeatureHeader(Settings):
+    format_version: int = FORMAT_VERSION
+    extractor: ExtractorConfig
+    duration_seconds: Positive
+    source: str = ""  # the video's path
+    stamp: str = ""  # of the video file and the extractor; a rerun skips the video while it holds
+    damage: str | None = None
+
+
+def stored_precision(streams: Arrays) -> Arrays:
+    """Copies, with the wide streams in fp16."""
+    return {name: array.astype(np.float16 if name in _WIDE_STREAMS else np.float32) for name, array in streams.items()}
+
+
+def write_features(path: Path, streams: Arrays, header: FeatureHeader) -> None:
+    with atomic_file(path) as scratch:
+        scratch.write_bytes(safetensors.numpy.save(streams, {HEADER_KEY: header.model_dump_json()}))
+
+
+def read_header(path: Path) -> FeatureHeader:
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            return FeatureHeader.parse(json.loads((file.metadata() or {})[HEADER_KEY]), path)
+    except (safetensors.SafetensorError, OSError, ValueError) as error:
+        raise AbnError(f"{path} is damaged or cut short ({first_line(error)}). Extract it again.") from None
+    except KeyError:
+        raise AbnError(f"{path} was not written by `abn-client extract`. Move it out of the way.") from None
+
+
+@dataclass(frozen=True)
+class FeatureSource:
+    """Where one video's features lie. Nothing is read until it is asked for."""
+
+    path: Path
+    agents_path: Path | None = None
+    objects_path: Path | None = None
+
+    @property
+    def header(self) -> FeatureHeader | None:
+        return read_header(self.path) if self.path.suffix.lower() == EXTRACTED_SUFFIX else None
+
+    def read(self) -> Arrays:
+        check_size(self.path, MAX_FEATURE_FILE_BYTES)
+        streams = self._read_streams()
+        environment = streams["environment"]
+        if environment.ndim != 2 or not environment.size:
+            raise AbnError(f"{self.path} has shape {list(environment.shape)}. Features must be [snippets, width].")
+        for name, array in streams.items():
+            if len(array) != len(environment):
+                raise AbnError(f"{self.path} has {len(environment)} snippets but {len(array)} of {name}.")
+            if not (finite := np.isfinite(array)).all():
+                snippet = int(np.argwhere(~finite)[0, 0])
+                raise AbnError(f"{self.path} has NaN or infinite {name} values at snippet {snippet}. Extract it again.")
+        return streams
+
+    def timeline(self, snippets: int, duration_seconds: float | None, snippets_per_second: float | None) -> Timeline:
+        """Extracted features know their own time. Others span the video, unless their rate is given."""
+        if header := self.header:
+            return Timeline(snippets, header.extractor.sampling.snippets_per_second, header.duration_seconds)
+        duration_seconds = snippets / snippets_per_second if snippets_per_second else duration_seconds
+        if duration_seconds is None:
+            raise UsageError(f"Nothing says how long the video of {self.path} is. Give --feature-rate, or durations.")
+        if duration_seconds > MAX_DURATION_SECONDS:
+            raise AbnError(f"{self.path} would last over {MAX_DURATION_SECONDS // 3600} hours. Check its duration.")
+        return Timeline(snippets, snippets / duration_seconds, duration_seconds)
+
+    def _read_streams(self) -> Arrays:
+        suffix = self.path.suffix.lower()
+        if self.header:
+            return safetensors.numpy.load_file(self.path)
+        if suffix != ".json":
+            return {"environment": read_npy(self.path) if suffix == ".npy" else read_csv(self.path)}
+        streams = {"environment": read_authors_json(self.path, 1)[0][:, 0]}
+        if self.agents_path:
+            streams["agents"], streams["agent_scores"] = read_authors_json(self.agents_path, STORED_AGENT_SLOTS)
+        if self.objects_path:
+            streams["objects"], streams["object_scores"] = read_authors_json(self.objects_path, _MAX_OBJECT_SLOTS)
+        return streams
+
+
+def find_features(folder: Path) -> dict[str, FeatureSource]:
+    """Every video's features in `folder`, keyed by relative path less the suffix."""
+    if not folder.is_dir():
+        raise AbnError(f"{folder} is not a folder. Give the one that `abn-client extract` wrote.")
+    stream_folders: dict[str, Any] = {
+        stream: next((folder / name for name in names if (folder / name).is_dir()), None)
+        for stream, names in STREAM_FOLDERS.items()
+    }
+    root = stream_folders["environment"] or folder
+    paths = visible_files(root, FEATURE_SUFFIXES)
+    # Annotations often lie beside the features, so only the first form present counts.
+    suffix = next((each for each in FEATURE_SUFFIXES if any(path.suffix.lower() == each for path in paths)), None)
+    if suffix is None:
+        raise AbnError(f"{folder} holds no feature files ({', '.join(FEATURE_SUFFIXES)}). Run `abn-client extract`.")
+    sources = {}
+    for relative in (path.relative_to(root) for path in paths if path.suffix.lower() == suffix):
+        agents, objects = (stream_folders[name] and stream_folders[name] / relative for name in ("agents", "objects"))
+        sources[re.sub(r"\.[^.]+$", "", relative.as_posix())] = FeatureSource(root / relative, agents, objects)
+    return sources
+
+
+def check_extractor(found: ExtractorConfig | None, wanted: ExtractorConfig | None, path: Path, other: str) -> None:
+    """Detectors may differ, as speed profiles do: boxes only steer the pooling."""
+    if found is None or wanted is None:
+        if found is not wanted:
+            raise AbnError(f"{path} and {other} are not both from `abn-client extract`. Use one extractor for both.")
+        return
+    for part in ("backbone", "sampling", "clip"):
+        ours, theirs = (dict(getattr(each, part) or {}) for each in (found, wanted))
+        if key := next((key for key in ours | theirs if ours.get(key) != theirs.get(key)), None):
+            raise AbnError(
+                f"{path} is from another extractor than {other} ({part}.{key} is {ours.get(key)!r}, not "
+                f"{theirs.get(key)!r}). Extract again with the same preset."
+            )
+
+
+def network_streams(source: FeatureSource, network: NetworkConfig) -> Arrays:
+    """The streams that `network` reads, checked against its widths. Outside ones are padded to fixed slots."""
+    streams, shape = source.read(), network.inputs
+    if missing := [name for name in network.stream_names if name not in streams]:
+        raise AbnError(f"{source.path} has no {missing[0]} stream, which this model reads. Use a preset without it.")
+    streams = {name: streams[name] for name in network.stream_names}
+    widths = {
+        "environment": shape.environment,
+        "agents": shape.agents,
+        "objects": shape.objects,
+        "embedding": shape.objects,
+    }
+    for name in widths.keys() & streams.keys():
+        if streams[name].shape[-1] not in (0, widths[name]):
+            hint = (
+                "Save it as [snippets, width]."
+                if len(streams[name]) == widths[name]
+                else "Use one extractor throughout."
+            )
+            raise AbnError(
+                f"{source.path} has {streams[name].shape[-1]}-d {name} features, not {widths[name]}-d. {hint}"
+            )
+    if network.fusion and not source.header:
+        for name, slots in (("agent", STORED_AGENT_SLOTS), ("object", network.fusion.top_objects)):
+            if (rows := streams.get(f"{name}s")) is not None:
+                spare = (0, max(0, slots - rows.shape[1]))
+                streams[f"{name}s"] = np.pad(rows[:, :slots], ((0, 0), spare, (0, widths[f"{name}s"] - rows.shape[2])))
+                streams[f"{name}_scores"] = np.pad(streams[f"{name}_scores"][:, :slots], ((0, 0), spare))
+    return streams

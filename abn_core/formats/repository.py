@@ -1,0 +1,83 @@
+"""A model repository on disk: Triton's layout, with a manifest that is itself a served model."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Self
+
+from abn_core.config import FORMAT_VERSION, ModelConfig, Settings
+from abn_core.errors import AbnError
+from abn_core.limits import MAX_SETTINGS_FILE_BYTES
+from abn_core.stages import SNIPPET_STAGES, StageSpec
+from abn_core.support.atomic import settled
+from abn_core.support.text_files import read_json
+
+Precision = Literal["fp32", "fp16", "int8"]
+
+# What a client calls, and the stages that each call passes through.
+ROUTES = {"snippets": SNIPPET_STAGES, "proposals": ("boundary",), "text": ("text",)}
+ASSET_FILES = {"manifest": "manifest.json", "tokenizer": "tokenizer.json", "label_embeddings": "label_embeddings.npy"}
+MODEL_NAMES = (*SNIPPET_STAGES, "boundary", *ROUTES, "snippets_gate", "proposals_gate", "join", "window", "manifest")
+
+
+def served_name(name: str) -> str:
+    return f"abn_{name}"
+
+
+class Manifest(Settings):
+    format_version: int = FORMAT_VERSION
+    fingerprint: str  # sixteen hex digits over the weights and every setting that changes a result
+    extractor_fingerprint: str  # the same for the frozen part alone, which is all that stored features depend on
+    config: ModelConfig
+    stages: dict[str, StageSpec]
+    precision: Precision = "fp32"
+    tensorrt: bool = False
+    still_threshold: float = 0.0  # grey levels; a group that changed by no more reuses the last one's answer
+    default_labels: tuple[str, ...] = ()
+    graph_bytes: dict[str, int] = {}
+
+    def route(self, name: str) -> list[StageSpec]:
+        return [self.stages[stage] for stage in ROUTES[name] if stage in self.stages]
+
+
+@dataclass(frozen=True)
+class Repository:
+    root: Path
+    version: int
+    manifest: Manifest
+
+    @staticmethod
+    def versions(root: Path) -> list[int]:
+        found = (root / served_name("manifest")).glob(f"*/{ASSET_FILES['manifest']}")
+        return sorted(int(path.parent.name) for path in found if path.parent.name.isdecimal())
+
+    @classmethod
+    def open(cls, root: Path, version: int | None = None) -> Self:
+        """Opens the newest version unless one is named."""
+        root = settled(root)
+        versions = cls.versions(root)
+        if not versions:
+            raise AbnError(f"{root} holds no exported model. Run `abn-export --output {root}` first.")
+        if version is not None and version not in versions:
+            raise AbnError(f"{root} has no version {version}. It holds {', '.join(map(str, versions))}.")
+        version = version or versions[-1]
+        path = root / served_name("manifest") / str(version) / ASSET_FILES["manifest"]
+        repository = cls(root, version, Manifest.parse(read_json(path, MAX_SETTINGS_FILE_BYTES), path))
+        for stage, size in repository.manifest.graph_bytes.items():
+            graph = repository.graph(stage)
+            if not graph.is_file() or graph.stat().st_size != size:
+                raise AbnError(f"{graph} is missing or cut short. Export the repository again.")
+        return repository
+
+    def folder(self, name: str) -> Path:
+        return self.root / served_name(name) / str(self.version)
+
+    def graph(self, stage: str) -> Path:
+        return self.folder(stage) / "model.onnx"
+
+    def asset(self, name: str) -> Path:
+        return self.folder("manifest") / ASSET_FILES[name]
+
+    @property
+    def checkpoint(self) -> Path:
+        """A copy of the checkpoint, for running in PyTorch and for exporting again."""
+        return self.folder("manifest") / "checkpoint"

@@ -1,0 +1,1 @@
+"""From a head's outputs to scored segments, in NumPy alone."""

@@ -1,0 +1,1 @@
+"""Files, the console and the machine: nothing about video."""

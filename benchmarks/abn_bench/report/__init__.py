@@ -1,0 +1,1 @@
+"""What the suites found, as JSON and as a page."""

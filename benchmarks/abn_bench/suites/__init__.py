@@ -1,0 +1,1 @@
+"""Each suite measures one thing beside its baseline."""

@@ -1,0 +1,1 @@
+"""Work on many files, saved as it goes."""

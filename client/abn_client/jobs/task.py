@@ -1,0 +1,19 @@
+"""One piece of work on one input."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from abn_client.jobs.inputs import Input
+from abn_client.model import Model
+from abn_client.pipeline.whole_video import Pipeline, Progress
+from abn_core.errors import AbnError
+
+T = TypeVar("T")
+Task = Callable[[Pipeline, Input, Progress | None], T]
+
+
+def attempt(model: Model, task: Task[T], item: Input, progress: Progress | None = None) -> T | AbnError:
+    try:
+        return model.on_one_model(lambda pipeline: task(pipeline, item, progress))
+    except AbnError as error:
+        return error

@@ -1,0 +1,1 @@
+"""A video's way to proposals, written once for every runner."""

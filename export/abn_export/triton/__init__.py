@@ -1,0 +1,1 @@
+"""Triton's configs, and running a server."""

@@ -1,0 +1,159 @@
+"""Folders of videos: saving, resuming, and Ray."""
+
+import json
+import os
+import shutil
+import subprocess
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+from abn_client.jobs.inputs import find_inputs
+from abn_core.formats.features import FeatureSource
+from support.footage import action_video
+from support.helpers import command, regions, run, slow
+
+
+@pytest.fixture
+def videos(dataset, tmp_path):
+    return shutil.copytree(dataset / "videos", tmp_path / "videos")
+
+
+def results(path):
+    return json.loads(path.read_text())["results"]
+
+
+def test_folders_skip_what_is_not_video_and_keep_namesakes_apart(tmp_path):
+    names = [
+        "a/clip.mp4",
+        "b/clip.mp4",
+        "b/clip.MOV",
+        "Solo.MKV",
+        "x.mp4",
+        "X.mp4",
+        "._Solo.MKV",
+        ".cache/old.mp4",
+        "notes.txt",
+        "app.ts",
+    ]
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("let x = 1")
+    keys = [each.key for each in find_inputs([tmp_path, tmp_path / "Solo.MKV"])]
+    assert len({key.casefold() for key in keys}) == len(keys) == 6
+    assert {"Solo", "a/clip", "b/clip.mp4", "b/clip.MOV"} < set(keys)
+
+
+def test_a_rerun_redoes_only_what_changed_and_bad_videos_do_not_stop_the_rest(
+    videos, repository, other_repository, tmp_path
+):
+    (videos / "empty.mp4").touch()
+    whole = action_video(tmp_path / "whole.mkv", 8, [(1, 3)]).read_bytes()
+    (videos / "cut.mkv").write_bytes(whole[: len(whole) * 4 // 5])
+    arguments = ("infer", videos, "--output", output := tmp_path / "out.json", "--repository")
+    done = run("abn-client", *arguments, repository, status=1)
+    assert "empty.mp4 is empty" in done.stderr
+    assert "cut.mkv is cut short: it stops at" in done.stderr
+    first = results(output)
+    assert (len(first), list(json.loads(output.read_text())["external_data"]["incomplete"])) == (10, ["cut"])
+
+    (videos / "empty.mp4").unlink()
+    (videos / "cut.mkv").write_bytes(whole)
+    shutil.copy(videos / "video2.mp4", videos / "video1.mp4")
+    assert "8 of 10 videos are already done" in run("abn-client", *arguments, repository).stderr
+    assert results(output)["video1"] == results(output)["video2"] == first["video2"] != first["video1"]
+    assert "already done" not in run("abn-client", *arguments, other_repository).stderr
+    assert results(output)["video2"] != first["video2"]
+
+
+@pytest.mark.parametrize("verb", ["infer", pytest.param("extract", marks=slow)])
+def test_kill_9_at_ten_moments_then_a_rerun_equals_a_clean_run(verb, videos, repository, tmp_path):
+    def arguments(name):
+        return (
+            verb,
+            videos,
+            "--repository",
+            repository,
+            "--output",
+            tmp_path / name / ("out.json" if verb == "infer" else ""),
+        )
+
+    def contents(name):
+        return {path.name: path.read_bytes() for path in (tmp_path / name).glob("[!.]*")}
+
+    run("abn-client", *arguments("clean"))
+    random, unfinished = np.random.default_rng(0), 0
+    for moment in range(10 if verb == "infer" else 3):
+        folder, saved = tmp_path / f"killed{moment}", random.integers(1, 8)
+        with subprocess.Popen(command("abn-client", *arguments(folder.name)), stderr=subprocess.DEVNULL) as process:
+            while process.poll() is None and len(list(folder.rglob("*"))) < saved:
+                time.sleep(0.001)
+            time.sleep(random.uniform(0, 0.03))
+            process.kill()
+        unfinished += contents(folder.name) != contents("clean")
+        run("abn-client", *arguments(folder.name))
+        assert contents(folder.name) == contents("clean")
+    assert unfinished
+
+
+def test_extract_resumes_and_matches_through_triton(videos, repository, server, tmp_path):
+    run("abn-client", "extract", videos, "--repository", repository, "--output", tmp_path / "here")
+    run("abn-client", "extract", videos / "video1.mp4", "--url", server.url(), "--output", tmp_path / "there")
+    here, there = (FeatureSource(tmp_path / name / "video1.safetensors").read() for name in ("here", "there"))
+    for name, array in here.items():
+        np.testing.assert_allclose(array, there[name], atol=2e-3, rtol=2e-3)
+    os.truncate(tmp_path / "here/video2.safetensors", 2000)
+    assert (
+        "8 of 9 videos are already extracted"
+        in run("abn-client", "extract", videos, "--url", server.url(), "--output", tmp_path / "here").stderr
+    )
+
+
+@slow
+@pytest.mark.parametrize("through_triton", [False, True])
+def test_ray_survives_a_killed_worker(through_triton, videos, clip, repository, server, tmp_path):
+    pytest.importorskip("ray")
+    for index in range(6):
+        shutil.copy(clip, videos / f"z{index}.mp4")
+    source = ("--url", server.url()) if through_triton else ("--repository", repository)
+    run("abn-client", "infer", videos, *source, "--top-k", 3, "--output", tmp_path / "plain.json")
+    arguments = ("infer", videos, *source, "--top-k", 3, "--output", output := tmp_path / "ray.json", "--ray", "local")
+    with subprocess.Popen(command("abn-client", *arguments), stderr=subprocess.PIPE, text=True) as process:
+        deadline = time.monotonic() + 120
+        while not output.exists() and process.poll() is None:
+            time.sleep(0.01)
+            if time.monotonic() > deadline:
+                process.terminate()
+        assert process.poll() is None, process.stderr.read()
+        workers = [
+            each
+            for each in psutil.Process(process.pid).children(recursive=True)
+            if "MapWorker" in " ".join(each.cmdline())
+        ]
+        sockets = [
+            each for child in psutil.Process(process.pid).children(recursive=True) for each in child.net_connections()
+        ]
+        addresses = {end.ip.removeprefix("::ffff:") for each in sockets for end in (each.laddr, each.raddr) if end}
+        assert addresses <= {"127.0.0.1", "::1"}
+        workers[0].kill()
+        assert len(results(output)) < 15
+        messages = process.communicate(timeout=300)[1]
+    assert process.returncode == 0, messages
+    assert not regions(server)
+    assert list(results(output)) == list(results(tmp_path / "plain.json"))
+    for name, entries in results(tmp_path / "plain.json").items():
+        np.testing.assert_allclose(
+            [each["score"] for each in results(output)[name]], [each["score"] for each in entries], atol=1e-3
+        )
+
+
+@pytest.mark.parametrize("verb", [("extract",), ("infer", "--format", "vtt")])
+def test_a_later_run_never_overwrites_a_namesakes_output(verb, dataset, repository, tmp_path):
+    for folder, name in (("monday", "video1.mp4"), ("tuesday", "video2.mp4")):
+        (tmp_path / folder).mkdir()
+        shutil.copy(dataset / "videos" / name, tmp_path / folder / "camera.mp4")
+    options = ("--repository", repository, "--output", tmp_path / "out")
+    run("abn-client", *verb, tmp_path / "monday", *options)
+    assert "Give both in one call" in run("abn-client", *verb, tmp_path / "tuesday", *options, status=1).stderr

@@ -1,0 +1,85 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from abn_core.config import BoundaryConfig, Decoding, FeatureShape, NetworkConfig, TimeAxis
+from abn_core.model.heads.boundary.losses import window_labels
+from abn_core.proposals.search import propose
+from abn_core.proposals.segments import temporal_iou
+from abn_core.proposals.windows import Timeline, plan_levels, plan_windows
+
+durations = st.floats(0.05, 400)
+kinds = st.sampled_from(["rescaled", "windows", "pyramid"])
+
+
+def network(kind, candidates="all"):
+    return NetworkConfig(
+        inputs=FeatureShape(environment=1),
+        boundary=BoundaryConfig(window_steps=32, max_duration_steps=32),
+        time_axis=TimeAxis(kind=kind, step_seconds=0.25),
+        decoding=Decoding(candidates=candidates),
+    )
+
+
+def timeline(seconds, rate=5.0):
+    return Timeline(max(1, round(seconds * rate)), rate, seconds)
+
+
+@given(durations, kinds)
+def test_each_level_owns_every_moment_once_and_stays_inside_the_video(seconds, kind):
+    for level in map(list, plan_levels(seconds, network(kind))):
+        edges = [each.owned_seconds for each in level]
+        assert [low for low, _ in edges] + [np.inf] == [-np.inf] + [high for _, high in edges]
+        assert level[0].start_seconds == 0
+        assert abs(level[-1].end_seconds - seconds) < 1e-5 or (kind == "windows" and len(level) == 1)
+
+
+@given(durations, kinds, st.floats(0.5, 10))
+def test_resampling_a_clock_gives_each_steps_own_time(seconds, kind, rate):
+    line = timeline(seconds, rate)
+    clock = (np.arange(line.snippets) + 0.5) / rate
+    for window in plan_windows(seconds, network(kind))[-3:]:
+        rows, weights = line.resampling(window)
+        centres = window.start_seconds + (np.arange(window.steps) + 0.5) * window.step_seconds
+        expected = np.where(centres <= seconds, np.clip(centres, clock[0], clock[-1]), 0)
+        np.testing.assert_allclose(weights @ clock[rows], expected, atol=0.5 / rate + 1e-3)
+
+
+@given(st.floats(3, 300), st.floats(0, 0.9), st.floats(0.02, 1), st.sampled_from(["peaks", "all"]))
+def test_perfect_maps_decode_to_the_action_wherever_it_lies(seconds, start_share, length_share, candidates):
+    start = start_share * (seconds - 2)
+    action = np.array([[start, start + max(2, length_share * (seconds - start))]])
+    config = network("pyramid", candidates)
+    windows = iter(plan_windows(seconds, config))
+
+    def boundary(inputs):
+        batch = [next(windows) for _ in inputs["features"]]
+        labels = [
+            window_labels((action - each.start_seconds) / each.step_seconds, np.zeros(1, int), 32, 32) for each in batch
+        ]
+        maps = {name: np.stack([each[name] for each in labels]) for name in ("start", "end", "iou")}
+        return maps | {"confidence": np.stack([maps["iou"]] * 2, axis=1)}
+
+    found, curves = propose(
+        boundary, np.zeros((timeline(seconds).snippets, 1), np.float32), timeline(seconds), config, 10
+    )
+    assert temporal_iou(action, found.segments).max() > 0.75
+    assert 0 <= found.segments.min() <= found.segments.max() <= seconds
+    assert (np.diff(curves.seconds) > 0).all()
+
+
+def test_cutting_the_pool_on_a_long_video_keeps_the_same_proposals(monkeypatch):
+    def best(**options):
+        random = np.random.default_rng(0)
+
+        def boundary(inputs):
+            shapes = {"start": (32,), "end": (32,), "confidence": (2, 32, 32)}
+            return {name: random.random((len(inputs["features"]), *shape)) for name, shape in shapes.items()}
+
+        found = propose(boundary, np.zeros((3000, 1), np.float32), timeline(600), network("pyramid"), **options)[0]
+        return np.c_[found.segments, found.scores]
+
+    whole = best(top_k=400)
+    monkeypatch.setattr("abn_core.proposals.candidates._MIN_POOL", 2000)
+    np.testing.assert_array_equal(best(top_k=10), whole[:10])
+    np.testing.assert_array_equal(best(top_k=10**5, min_score=whole[299, 2]), whole[:300])

@@ -1,0 +1,103 @@
+"""Starting and stopping a real Triton."""
+
+import os
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+from abn_client import AbnError, ConnectionOptions, Model
+from abn_client.runners.status import server_status
+from abn_core.formats.repository import Repository
+from abn_export.triton.server import Ports, serving
+from support.helpers import assert_same_proposals, command, once_at, run, wait_for
+
+
+@contextmanager
+def abn_serve(repository, ports):
+    arguments = [each for name, port in vars(ports).items() for each in (f"--{name}-port", port)]
+    with subprocess.Popen(command("abn-serve", repository, *arguments), stderr=subprocess.PIPE, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()  # or a failed assertion would wait for it for ever
+
+
+def triton_under(process_id, port):
+    """Waits until it has begun to load models."""
+
+    def loading():
+        children = psutil.Process(process_id).children()
+        return [each for each in children if f"--grpc-port={port}" in each.cmdline() and each.children()]
+
+    (triton,) = wait_for(loading)
+    triton.rlimit(psutil.RLIMIT_CORE, (0, 0))
+    return triton
+
+
+def abort_while_loading(process, ports):
+    triton_under(process.pid, ports.grpc).send_signal(signal.SIGABRT)
+    return next(line for line in process.stderr if "died while loading" in line)
+
+
+def test_a_crash_while_loading_is_tried_again(repository, clip):
+    with abn_serve(repository, ports := Ports.free()) as process:
+        assert "(Aborted), so it starts again" in abort_while_loading(process, ports)
+        next(line for line in process.stderr if line.startswith("Ready"))
+        with Model(url=f"127.0.0.1:{ports.grpc}") as remote:
+            assert remote.infer(clip).proposals
+
+
+def test_three_crashes_end_the_start(repository):
+    with abn_serve(repository, ports := Ports.free()) as process:
+        assert "last of 3 tries" in [abort_while_loading(process, ports) for _ in range(3)][-1]
+        assert process.wait(30) == 1
+
+
+def test_a_hang_while_loading_is_tried_again(repository, caplog, monkeypatch):
+    monkeypatch.setattr("abn_export.triton.server._START_SECONDS", (3, 60, 60))
+    monkeypatch.setattr("abn_export.triton.server._STOP_SECONDS", 0.1)
+    with ThreadPoolExecutor(1) as pool:
+        ports = Ports.free()
+        pool.submit(lambda: triton_under(os.getpid(), ports.grpc).suspend())
+        with serving(Repository.open(repository), ports=ports) as server:
+            assert server_status(server.url()).models
+    assert "not ready after 3 s, so it starts again" in caplog.text
+
+
+def test_a_crash_in_mid_video_changes_nothing(repository, model, clip):
+    with abn_serve(repository, ports := Ports.free()) as process:
+        next(line for line in process.stderr if line.startswith("Ready"))
+        triton = triton_under(process.pid, ports.grpc)
+        progress, _ = once_at(12, lambda: triton.send_signal(signal.SIGABRT))
+        with Model(url=f"127.0.0.1:{ports.grpc}", connection=ConnectionOptions(retry_seconds=60)) as remote:
+            assert_same_proposals(remote.infer(clip, top_k=20, progress=progress), model.infer(clip, top_k=20))
+        assert not triton.is_running()
+
+
+def test_a_refused_option_is_not_tried_again(repository, caplog):
+    with pytest.raises(AbnError, match="did not start"), serving(Repository.open(repository), arguments=["--no-such"]):
+        pass
+    assert "starts again" not in caplog.text
+
+
+def test_abn_serve_listens_on_loopback_and_stops_cleanly_under_an_open_stream(repository, clip):
+    with abn_serve(repository, ports := Ports.free()) as process:
+        next(line for line in process.stderr if line.startswith("Ready"))
+        children = psutil.Process(process.pid).children(recursive=True)
+
+        def listening():
+            sockets = [each for child in children for each in child.net_connections() if each.status == "LISTEN"]
+            return {(each.laddr.ip.removeprefix("::ffff:"), each.laddr.port) for each in sockets}
+
+        wait_for(lambda: len(listening()) >= 3)  # the metrics port opens just after the server is ready
+        assert listening() == {("127.0.0.1", port) for port in vars(ports).values()}
+        assert "Change --grpc-port" in run("abn-serve", *process.args[1:], status=1).stderr
+        with Model(url=f"127.0.0.1:{ports.grpc}", connection=ConnectionOptions(shared_memory=False)) as remote:
+            remote.infer(clip)
+            process.terminate()
+            assert process.wait(30) == 0
+    wait_for(lambda: all(not child.is_running() or child.status() == "zombie" for child in children))
