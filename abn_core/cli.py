@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from abn_core.errors import AbnError
 from abn_core.limits import MAX_TOP_K
 from abn_core.support.console import log, new_app, run_app
 
@@ -18,6 +19,13 @@ UnderClass = Annotated[str | None, typer.Option(help="Only videos under this nod
 FeatureRate = Annotated[float | None, typer.Option(min=1e-3, help="Snippets a second, if durations do not give it.")]
 
 
+Columns = Annotated[str | None, typer.Option(help="What a CSV's headings mean, as in label=verb,subset=partition.")]
+Order = Annotated[Literal["time-first", "width-first"] | None, typer.Option(help="The axes of .npy and .csv features.")]
+Subset = Annotated[
+    str | None, typer.Option(help="training, validation, testing or all. Default: videos that were not trained on.")
+]
+
+
 @app.command()
 def fit(
     features: Features,
@@ -25,12 +33,14 @@ def fit(
     output: Annotated[Path, typer.Option(help="The checkpoint folder. Running again resumes.")],
     preset: Annotated[str, typer.Option(help="A preset's name or a TOML file.")] = "auto",
     start_from: Annotated[Path | None, typer.Option("--from", help="Fine-tune this checkpoint, or `starter`.")] = None,
-    epochs: Annotated[int | None, typer.Option(min=1)] = None,
-    seed: Annotated[int | None, typer.Option(min=0)] = None,
-    training_subset: str = "training",
+    epochs: Annotated[int | None, typer.Option(min=1, help="Default: the preset's.")] = None,
+    seed: Annotated[int | None, typer.Option(min=0, help="For the weights and the order of windows.")] = None,
+    training_subset: Annotated[str, typer.Option(help="The subset to learn from.")] = "training",
     validation_subset: Annotated[str | None, typer.Option(help="Default: validation, or held-out videos.")] = None,
     under_class: UnderClass = None,
     feature_rate: FeatureRate = None,
+    feature_order: Order = None,
+    columns: Columns = None,
 ) -> None:
     """Train a model, keeping the epoch with the best validation recall."""
     from abn_core.formats.checkpoint import named_checkpoint
@@ -39,7 +49,15 @@ def fit(
     changes = {name: value for name, value in (("epochs", epochs), ("seed", seed)) if value is not None}
     start_from = start_from and named_checkpoint(start_from)
     options = fitting.FitOptions(
-        preset, training_subset, validation_subset, under_class, start_from, feature_rate, changes
+        preset,
+        training_subset,
+        validation_subset,
+        under_class,
+        start_from,
+        feature_rate,
+        changes,
+        columns,
+        feature_order,
     )
     fitting.fit(features, annotations, output, options)
 
@@ -49,39 +67,43 @@ def predict(
     checkpoint: Annotated[Path, typer.Option(help="A checkpoint folder, or `starter`.")],
     features: Features,
     annotations: AnnotationsPath,
-    subset: Annotated[str, typer.Option(help="training, validation, testing or all.")] = "validation",
-    top_k: Annotated[int, typer.Option(min=1, max=MAX_TOP_K)] = 100,
+    subset: Subset = None,
+    top_k: Annotated[int | None, typer.Option(min=1, max=MAX_TOP_K, help="Default: 100, and all confident.")] = None,
     output: Annotated[Path | None, typer.Option(help="Default: standard output.")] = None,
     nms: Annotated[Literal["soft", "hard"] | None, typer.Option(help="Default: the checkpoint's.")] = None,
     class_scores: Annotated[Path | None, typer.Option(help="Video-level class scores to join, as JSON.")] = None,
     top_classes: Annotated[int, typer.Option(min=1, max=100, help="How many of those classes.")] = 1,
     under_class: UnderClass = None,
     feature_rate: FeatureRate = None,
+    feature_order: Order = None,
+    columns: Columns = None,
 ) -> None:
     """Write proposals for annotated videos, in the ActivityNet results format."""
     from abn_core.evaluation.class_scores import join_class_scores
+    from abn_core.formats import results
     from abn_core.formats.annotations import read_annotations
     from abn_core.formats.checkpoint import named_checkpoint
-    from abn_core.formats.results import RESULTS_SIGNATURE, result_entry, results_json
     from abn_core.support.atomic import write_text
     from abn_core.support.overwriting import refuse_foreign_file
 
     if output:
-        refuse_foreign_file(output, RESULTS_SIGNATURE.encode())
-    truths = read_annotations(annotations).select(subset, under_class)
-    from abn_core.training.predict import predict_from_checkpoint
+        refuse_foreign_file(output, results.RESULTS_KIND, inputs=(annotations, class_scores))
+        if output.exists() and results.journal_folder(output).exists():
+            raise AbnError(f"{output} holds results of `abn-client infer`. Choose another --output.")
+    known = read_annotations(annotations, columns).under_class(under_class)
+    from abn_core.training.predict import PredictOptions, predict_from_checkpoint
 
-    predictions = predict_from_checkpoint(named_checkpoint(checkpoint), features, truths, top_k, nms, feature_rate)
-    predictions = join_class_scores(predictions, class_scores, top_classes) if class_scores else predictions
-    text = results_json(
-        {
-            name: list(map(result_entry, *each.segments.T, each.scores, each.labels))
-            for name, each in predictions.items()
-        }
-    )
+    options = PredictOptions(subset, top_k, nms, feature_rate, feature_order)
+    found = predict_from_checkpoint(named_checkpoint(checkpoint), features, known, options)
+    videos = join_class_scores(found.videos, class_scores, top_classes) if class_scores else found.videos
+    rows = {
+        name: list(map(results.result_entry, *each.segments.T, each.scores, each.labels))
+        for name, each in videos.items()
+    }
+    text = results.results_json(rows, found.training_videos)
     if output:
         write_text(output, text)
-        log.info("Wrote proposals for %d videos to %s.", len(predictions), output)
+        log.info("Wrote proposals for %d videos to %s.", len(videos), output)
     else:
         sys.stdout.write(text)
 
@@ -90,26 +112,32 @@ def predict(
 def evaluate(
     annotations: AnnotationsPath,
     predictions: Annotated[Path, typer.Option(help="ActivityNet results JSON.")],
-    subset: Annotated[str, typer.Option(help="training, validation, testing or all.")] = "validation",
-    protocol: Literal["activitynet", "thumos"] = "activitynet",
-    output_format: Annotated[Literal["table", "json"], typer.Option("--format")] = "table",
+    subset: Subset = None,
+    protocol: Annotated[Literal["activitynet", "thumos"], typer.Option(help="Whose thresholds.")] = "activitynet",
+    output_format: Annotated[Literal["table", "json"], typer.Option("--format", help="Of the figures.")] = "table",
     under_class: UnderClass = None,
     plot: Annotated[Path | None, typer.Option(help="Also draw the recall curves into this PNG.")] = None,
+    columns: Columns = None,
 ) -> None:
     """Print AR@AN, AUC and, for labelled predictions, mAP, in percent."""
     from abn_core.evaluation import scoring
     from abn_core.evaluation.metrics import PROTOCOLS
-    from abn_core.evaluation.plot import plot_recall
-    from abn_core.formats.annotations import read_annotations, read_predictions
+    from abn_core.evaluation.plot import PLOT_KIND, plot_recall
+    from abn_core.formats.annotations import read_annotations
+    from abn_core.formats.results import read_predictions
+    from abn_core.support.overwriting import refuse_foreign_file
 
-    known = read_annotations(annotations)
-    result = scoring.evaluate(
-        known, known.select(subset, under_class), read_predictions(predictions), PROTOCOLS[protocol]
-    )
     if plot:
-        plot_recall(result.curve, plot)
-    table = "\n".join(f"{name:<12}{value:7.2f}" for name, value in result.scores.items())
-    print(json.dumps(result.scores) if output_format == "json" else table)
+        refuse_foreign_file(plot, PLOT_KIND, inputs=(annotations, predictions))
+    known = read_annotations(annotations, columns)
+    result = scoring.evaluate(known, subset, under_class, read_predictions(predictions), PROTOCOLS[protocol])
+    if plot:
+        plot_recall(result.curve, plot, result.caveat)
+    if output_format == "json":
+        print(json.dumps(result.scores | ({"caveat": result.caveat} if result.caveat else {})))
+    else:
+        beside = f"  ({result.caveat})" if result.caveat else ""
+        print("\n".join(f"{name:<12}{value:7.2f}{beside}" for name, value in result.scores.items()))
 
 
 @app.command("import")
@@ -124,28 +152,6 @@ def import_(
     from abn_core.model.importing import import_checkpoint
 
     import_checkpoint(file, output, preset, attention, with_extractor)
-
-
-@app.command()
-def starter(
-    data: Annotated[Path, typer.Argument(help="A folder of annotated sets, and clips/.")],
-    features: Annotated[Path, typer.Option(help="Where features are kept; missing ones are extracted.")],
-    output: Annotated[Path, typer.Option()],
-    leave_out: Annotated[list[str] | None, typer.Option(help="A set not to train on.")] = None,
-) -> None:
-    """Rebuild the shipped starter model."""
-    import subprocess
-
-    from abn_core.presets import load_recipe
-    from abn_core.training.starter.recipe import CLIPS_FOLDER, annotated_sets, train_starter
-
-    folders = {name: data / name / "videos" for name in annotated_sets(data)} | {CLIPS_FOLDER: data / CLIPS_FOLDER}
-    for name, folder in folders.items():
-        # A command and not an import, because this package does not depend on the client.
-        extract = ["extract", str(folder.resolve()), "--output", str(features / name), "--preset", "starter"]
-        if subprocess.run([sys.executable, "-m", "abn_client", *extract], check=False).returncode:
-            raise typer.Exit(1)
-    train_starter(data, features, output, load_recipe("starter"), leave_out or ())
 
 
 def main() -> None:

@@ -1,68 +1,45 @@
-"""Every setting of a model, as `config.json` stores it."""
+"""Every setting of a model, as `config.json` stores it. docs/recipes.md is generated from the descriptions."""
 
-from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Callable, Mapping
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, Field, SerializeAsAny, field_validator, model_validator
 
-from abn_core.errors import AbnError
-from abn_core.limits import MAX_COVERAGE_STEPS, MAX_LABELS, MAX_WINDOW_STEPS
+from abn_core.limits import MAX_LABELS, MAX_WINDOW_STEPS
+from abn_core.parts import BACKBONES, DETECTORS, HEADS
+from abn_core.support.settings import FORMAT_VERSION, Settings, added
 
-FORMAT_VERSION = 1
+if TYPE_CHECKING:
+    from abn_core.model.heads import Head
 
 Width = Annotated[int, Field(ge=1, le=16384)]
 Pixels = Annotated[int, Field(ge=32, le=2048)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Positive = Annotated[float, Field(gt=0)]
+Depths = tuple[Width, Width, Width, Width]
 
 
-class Settings(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+def _listed_in(table: Mapping[str, Any]) -> Callable[[Any], str]:
+    def check(kind: Any) -> str:
+        if not isinstance(kind, str) or kind not in table:
+            raise ValueError(f"{kind!r} is none of {', '.join(table)}")
+        return kind
 
-    @classmethod
-    def parse(cls, data: Any, origin: str | Path) -> Self:
-        """Validates `data`, and names `origin` and the key at fault when it is wrong."""
-        version = data.get("format_version") if isinstance(data, dict) else None
-        if isinstance(version, int) and version > FORMAT_VERSION:
-            raise AbnError(
-                f"{origin} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
-                "Upgrade abn-serve."
-            )
-        try:
-            return cls.model_validate(data)
-        except ValidationError as error:
-            problems = [
-                ".".join(map(str, problem["loc"]))
-                + ": "
-                + ("unknown key" if problem["type"] == "extra_forbidden" else problem["msg"])
-                for problem in error.errors()[:3]
-            ]
-            raise AbnError(f"{origin}: {'; '.join(problems)}.") from None
-
-    def changed(self, **changes: Any) -> Self:
-        """A validated copy; a dict changes only the keys that it names in a nested section."""
-        return self.parse(merged(self.model_dump(), changes), "settings")
-
-
-def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    result = dict(base)
-    for key, value in changes.items():
-        nested = isinstance(value, dict) and isinstance(base.get(key), dict)
-        result[key] = merged(base[key], value) if nested else value
-    return result
+    return check
 
 
 class Pretrained(Settings):
-    weights: str  # a hub name, a folder, a file or a URL
-    revision: str | None = None
+    weights: str = Field(description="A hub name, a folder, a file or a URL")
+    revision: str | None = Field(None, description="The hub commit to load")
 
 
 class Sampling(Settings):
     """Snippet i stands for [i, i + 1) / rate; its frames are spread evenly around the middle of that span."""
 
-    snippets_per_second: Annotated[float, Field(ge=0.01, le=120)] = 5.0
-    frames: Annotated[int, Field(ge=1, le=64)] = 2
-    frame_gap_seconds: Annotated[float, Field(gt=0, le=10)] = 0.2
+    snippets_per_second: float = Field(5.0, ge=0.01, le=120, description="How many features a second of video gives")
+    frames: int = Field(2, ge=1, le=64, description="In each snippet. Motion is measured from the first to the last.")
+    frame_gap_seconds: float = Field(0.2, gt=0, le=10, description="Between those frames")
 
     @property
     def frame_offsets_seconds(self) -> list[float]:
@@ -70,26 +47,38 @@ class Sampling(Settings):
         middle = 0.5 / self.snippets_per_second
         return [middle + (index - (self.frames - 1) / 2) * self.frame_gap_seconds for index in range(self.frames)]
 
+    @property
+    def span_snippets(self) -> float:
+        """From a snippet's first frame to its last."""
+        return (self.frames - 1) * self.frame_gap_seconds * self.snippets_per_second
+
 
 class BackboneConfig(Pretrained):
-    kind: Literal["xclip", "slowonly", "slowfast", "two-stream"]
-    frame_pixels: Pixels = 224
-    motion: bool = False  # appends optical-flow channels to the map
-    encoded_frames: Annotated[int, Field(ge=1)] = 1  # xclip: how many middle frames the transformer sees
-    stage_depths: tuple[Width, Width, Width, Width] = (3, 4, 6, 3)  # the ResNets
-    stem_width: Width = 64
+    kind: Annotated[str, AfterValidator(_listed_in(BACKBONES))] = Field(description=f"One of {', '.join(BACKBONES)}")
+    frame_pixels: Pixels = Field(224, description="The side of the square that it sees. Optical flow sees half.")
+    motion: bool = Field(False, description="Adds 24 channels of optical flow to its map")
+    encoded_frames: int = Field(1, ge=1, description="How many frames X-CLIP sees, or any backbone that skips snippets")
+    stage_depths: Depths = Field((3, 4, 6, 3), description="Blocks in each stage of a ResNet")
+    stem_width: Width = Field(64, description="Channels of a ResNet's first layer")
+    every_snippets: int = added(1, ge=1, le=64, description="Above 1, it runs once for so many; motion runs for each")
 
 
 class DetectorConfig(Pretrained):
-    kind: Literal["detr", "faster-rcnn"]
-    height_pixels: Pixels = 320
-    width_pixels: Pixels = 320
-    every_snippets: Annotated[int, Field(ge=1, le=64)] = 1
-    min_score: Share = 0.5
-    max_agents: Annotated[int, Field(ge=1, le=32)] = 5
-    region_proposals: Annotated[int, Field(ge=32, le=2000)] = 1000  # faster-rcnn, like the next two
-    stage_depths: tuple[Width, Width, Width, Width] = (3, 4, 6, 3)
-    pyramid_width: Width = 256
+    kind: Annotated[str, AfterValidator(_listed_in(DETECTORS))] = Field(description=f"One of {', '.join(DETECTORS)}")
+    height_pixels: Pixels = Field(320, description="Of the frame that it sees; `map` sees none")
+    width_pixels: Pixels = Field(320, description="Of the same frame")
+    every_snippets: int = Field(
+        1, ge=1, le=64, description="It runs once for so many, and never more than the backbone"
+    )
+    min_score: Share = Field(0.5, description="A person must score more than this")
+    max_agents: int = Field(5, ge=1, le=32, description="How many of the largest persons are kept")
+    region_proposals: int = Field(1000, ge=32, le=2000, description="Faster R-CNN: regions that it classifies")
+    stage_depths: Depths = Field((3, 4, 6, 3), description="Faster R-CNN: blocks in each stage of its ResNet")
+    pyramid_width: Width = Field(256, description="Faster R-CNN: channels of its feature pyramid")
+
+    @property
+    def reads_map(self) -> bool:
+        return DETECTORS[self.kind].reads_map
 
 
 class ExtractorConfig(Settings):
@@ -102,20 +91,39 @@ class ExtractorConfig(Settings):
 
     @model_validator(mode="after")
     def _frames_suit_backbone(self) -> Self:
-        backbone, frames = self.backbone, self.sampling.frames
-        needed = max(backbone.encoded_frames, 2 if backbone.motion or backbone.kind == "two-stream" else 1)
-        if frames < needed or (backbone.kind == "slowfast" and frames % 4):
-            raise ValueError(f"{backbone.kind} cannot run on {frames} frames a snippet")
+        backbone, span = self.backbone, self.sampling.span_snippets
+        if self.sampling.frames < max(backbone.encoded_frames, 2 if backbone.motion else 1):
+            raise ValueError(f"{backbone.kind} cannot run on {self.sampling.frames} frames a snippet")
+        if self.has_motion_frames and (round(span) < 1 or abs(span - round(span)) > 0.01):
+            raise ValueError(
+                f"a snippet's frames span {span:g} snippets, so snippets cannot share them for motion. Make that "
+                "a whole number, or set backbone.every_snippets = 1"
+            )
         return self
 
     @property
     def group_snippets(self) -> int:
         """Snippets that share one detection. They travel together, as one item of a batch."""
-        return self.detector.every_snippets if self.detector else 1
+        return max(self.backbone.every_snippets, self.detector.every_snippets if self.detector else 1)
+
+    @property
+    def has_key_frames(self) -> bool:
+        """Whether a group also shares one pass of the backbone."""
+        return self.backbone.every_snippets > 1
+
+    @property
+    def has_motion_frames(self) -> bool:
+        """Whether motion has small grey frames of its own, as the backbone's are too few."""
+        return self.has_key_frames and self.backbone.motion
+
+    @property
+    def backbone_frames(self) -> int:
+        """How many frames one pass of the backbone is given."""
+        return self.backbone.encoded_frames if self.has_key_frames else self.sampling.frames
 
     @property
     def text_model(self) -> Pretrained | None:
-        return self.clip or (self.backbone if self.backbone.kind == "xclip" else None)
+        return self.clip or (self.backbone if BACKBONES[self.backbone.kind].has_text_tower else None)
 
 
 class FeatureShape(Settings):
@@ -129,17 +137,17 @@ class FeatureShape(Settings):
 
 
 class FusionConfig(Settings):
-    environment: bool = True
-    agents: bool = True
-    objects: bool = False
-    attention: Literal["soft", "adaptive"] = "soft"
-    projected_width: Width | None = None  # unset keeps the backbone's width, as ABN does
-    feedforward_width: Width = 1024
-    heads: Width = 4
-    sketch_width: Annotated[int, Field(ge=0, le=2048)] = 0  # above zero: see `abn_core.model.fusion`
-    known_scenes: Annotated[int, Field(ge=0, le=4096)] = 0  # how many the starter remembers; see the same module
-    top_objects: Annotated[int, Field(ge=1, le=256)] = 20
-    vocabulary_words: Annotated[int, Field(ge=0, le=MAX_LABELS)] = 0  # zero: objects come as features
+    environment: bool = Field(True, description="Uses the whole picture")
+    agents: bool = Field(True, description="Uses the persons")
+    objects: bool = Field(False, description="Uses the vocabulary's nearest words, as AOE-Net does")
+    attention: Literal["soft", "adaptive"] = Field("soft", description="ABN's, or AOE-Net's")
+    projected_width: Width | None = Field(None, description="Unset keeps the backbone's width, as ABN does")
+    feedforward_width: Width = Field(1024, description="Inside each Transformer layer")
+    heads: Width = Field(4, description="Attention heads")
+    sketch_width: int = Field(0, ge=0, le=2048, description="Above 0, appearance is standardised and sketched to this")
+    known_scenes: int = Field(0, ge=0, le=4096, description="Scenes that the starter remembers; its recipe sets this")
+    top_objects: int = Field(20, ge=1, le=256, description="Object words kept for each snippet")
+    vocabulary_words: int = Field(0, ge=0, le=MAX_LABELS, description="`fit` sets this; 0 if objects come as features")
 
     @model_validator(mode="after")
     def _has_a_stream(self) -> Self:
@@ -154,15 +162,12 @@ class FusionConfig(Settings):
         return self
 
 
-class BoundaryConfig(Settings):
-    kind: Literal["released", "paper", "context"] = "released"
-    window_steps: Annotated[int, Field(ge=8, le=MAX_WINDOW_STEPS)] = 100  # T
-    max_duration_steps: Annotated[int, Field(ge=2, le=MAX_WINDOW_STEPS)] = 100  # D
-    temporal_width: Annotated[int, Field(ge=8, le=2048, multiple_of=4)] = 256
-    matching_width: Annotated[int, Field(ge=1, le=2048)] = 512
-    map_width: Annotated[int, Field(ge=1, le=2048)] = 128
-    bins: Annotated[int, Field(ge=2, le=64)] = 32
-    dropout: Share = 0.0
+class HeadSettings(Settings):
+    """What every head has. A head adds its own keys in a subclass."""
+
+    kind: str = Field("released", description=f"The head: one of {', '.join(HEADS)}")
+    window_steps: int = Field(100, ge=8, le=MAX_WINDOW_STEPS, description="Steps in a window (T)")
+    max_duration_steps: int = Field(100, ge=2, le=MAX_WINDOW_STEPS, description="Steps in the longest segment (D)")
 
     @model_validator(mode="after")
     def _duration_fits(self) -> Self:
@@ -171,27 +176,32 @@ class BoundaryConfig(Settings):
         return self
 
 
-class TimeAxis(Settings):
-    """How a video is cut into windows; see `abn_core.windows`."""
+def head_class(kind: Any) -> type["Head"]:
+    return resolve_name(HEADS[_listed_in(HEADS)(kind)])
 
-    kind: Literal["rescaled", "windows", "pyramid"] = "rescaled"
-    step_seconds: Annotated[float, Field(ge=0.001)] = 0.2
-    level_ratio: Annotated[float, Field(ge=1.5, le=16)] = 2.0
-    max_window_seconds: Positive | None = None  # pyramid: no level is longer
+
+class TimeAxis(Settings):
+    """How a video is cut into windows; see `abn_core.proposals.windows`."""
+
+    kind: Literal["rescaled", "windows", "pyramid"] = Field("rescaled", description="How windows cover a video")
+    step_seconds: float = Field(0.2, ge=0.001, description="Of the finest level. Unless given or sized, one snippet.")
+    level_ratio: float = Field(2.0, ge=1.5, le=16, description="A pyramid level's step, over the finer one's")
+    max_window_seconds: Positive | None = Field(None, description="No coarser level of a pyramid is longer")
+    max_segment_seconds: Positive | None = added(None, description="No proposal is longer; `--max-window` sets this")
 
 
 class Decoding(Settings):
-    candidates: Literal["peaks", "all"] = "peaks"
-    boundary_power: Annotated[float, Field(ge=0)] = 1.0
-    regression_power: Annotated[float, Field(ge=0)] = 0.5
-    classification_power: Annotated[float, Field(ge=0)] = 0.5
-    suppression: Literal["soft", "hard", "coverage"] = "soft"
-    density_power: Positive = 0.75  # coverage: below 1, it doubts the network and spreads proposals wider
-    alpha: Positive = 0.4
-    low_iou: Share = 0.5
-    high_iou: Share = 0.9
-    hard_iou: Share = 0.65
-    confident_score: Share = 0.3
+    candidates: Literal["peaks", "all"] = Field("peaks", description="Which steps may start or end a proposal")
+    boundary_power: float = Field(1.0, ge=0, description="Exponent of the start and end probabilities in a score")
+    regression_power: float = Field(0.5, ge=0, description="Exponent of the first confidence map")
+    classification_power: float = Field(0.5, ge=0, description="Exponent of the second")
+    suppression: Literal["soft", "hard", "coverage"] = Field("soft", description="What a proposal does to its rivals")
+    density_power: Positive = Field(0.75, description="Coverage: below 1, it doubts the network and spreads wider")
+    alpha: Positive = Field(0.4, description="Soft-NMS multiplies a rival's score by exp(-IoU² / alpha)")
+    low_iou: Share = Field(0.5, description="Soft-NMS: the overlap that makes a rival of a very short proposal")
+    high_iou: Share = Field(0.9, description="The same for one as long as its window")
+    hard_iou: Share = Field(0.65, description="NMS: the overlap above which a rival is dropped")
+    confident_score: Share = Field(0.3, description="The bar for confident")
 
 
 class NetworkConfig(Settings):
@@ -199,16 +209,26 @@ class NetworkConfig(Settings):
 
     inputs: FeatureShape
     fusion: FusionConfig | None = None  # unset is plain BMN on the environment features
-    boundary: BoundaryConfig = BoundaryConfig()
+    boundary: SerializeAsAny[HeadSettings] = Field(default_factory=dict, validate_default=True)
     time_axis: TimeAxis = TimeAxis()
     decoding: Decoding = Decoding()
     classes: Annotated[tuple[str, ...], Field(max_length=MAX_LABELS)] = ()
 
+    @field_validator("boundary", mode="before")
+    @classmethod
+    def _as_the_heads_own(cls, section: Any) -> Any:
+        if not isinstance(section, dict):
+            return section
+        return head_class(section.get("kind", "released")).settings_class.model_validate(section)
+
     @model_validator(mode="after")
-    def _coverage_fits(self) -> Self:
-        if self.decoding.suppression == "coverage" and self.boundary.window_steps > MAX_COVERAGE_STEPS:
-            raise ValueError(f"coverage compares all pairs of cells, so window_steps is at most {MAX_COVERAGE_STEPS}")
+    def _suits_the_head(self) -> Self:
+        self.head.check()
         return self
+
+    @property
+    def head(self) -> "Head":
+        return head_class(self.boundary.kind)(self)
 
     @property
     def stream_names(self) -> list[str]:

@@ -1,5 +1,7 @@
 """Failures that a user can cause and cure."""
 
+import errno
+
 
 class AbnError(Exception):
     """An expected failure. Its message is one line that gives the cause and the remedy."""
@@ -7,6 +9,9 @@ class AbnError(Exception):
 
 class UsageError(AbnError):
     """The call itself is wrong; commands exit with 2."""
+
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def first_line(error: BaseException) -> str:

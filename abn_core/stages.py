@@ -1,20 +1,28 @@
 """The one declaration of each stage's tensors. Tracing, TensorRT, Triton configs and runners derive from it."""
 
 import math
+from collections.abc import Iterable
 from typing import Literal
 
 import numpy as np
 
-from abn_core.config import ExtractorConfig, ModelConfig, NetworkConfig, Settings
+from abn_core.config import ExtractorConfig, ModelConfig, NetworkConfig
+from abn_core.support.settings import Settings
 
 Arrays = dict[str, np.ndarray]
+Shapes = dict[str, tuple[int, ...]]
 
 LABEL_TOKENS = 32
 STORED_AGENT_SLOTS = 16
-BOUNDARY_BATCH = 8
+
 FINGERPRINT_SUFFIX = "_fingerprint"
 SNIPPET_STAGES = ("detector", "backbone", "fusion")
+PRETRAINED_STAGES = ("detector", "backbone", "text")  # only these may run in reduced precision
 _MAX_BATCH_FRAMES = 160
+_MAX_BATCH_BYTES = 64 << 20  # of input frames. A network's largest tensor is some 30 times its input.
+_MAX_BATCH_WINDOWS = 8
+_MAX_BATCH_ROWS = 64  # of phrases, or of stored features
+_DTYPES = {"frames": "uint8", "motion_frames": "uint8", "detector_frame": "uint8", "token_ids": "int32"}
 
 
 class TensorSpec(Settings):
@@ -53,102 +61,122 @@ class MeasuredWidths(Settings):
     candidate_boxes: int = 0
     map_channels: int = 0
     map_cells: int = 0
+    environment: int = 0  # the map's channels, with motion's
     embedding: int = 0
     feature: int = 0
 
 
-def _tensors(**shapes: tuple[int, ...]) -> dict[str, TensorSpec]:
-    dtypes = {"frames": "uint8", "detector_frame": "uint8", "token_ids": "int32"}
-    return {
-        name: TensorSpec.model_validate({"name": name, "shape": shape, "dtype": dtypes.get(name, "float32")})
-        for name, shape in shapes.items()
-    }
+def _stage(name: str, shapes: Shapes, inputs: Iterable[str], outputs: Iterable[str], max_batch: int) -> StageSpec:
+    def tensors(names: Iterable[str]) -> list[dict[str, object]]:
+        return [{"name": each, "shape": shapes[each], "dtype": _DTYPES.get(each, "float32")} for each in names]
 
-
-def _stage(
-    name: str, tensors: dict[str, TensorSpec], inputs: list[str], outputs: list[str], max_batch: int
-) -> StageSpec:
-    return StageSpec(
-        name=name,
-        inputs=tuple(tensors[each] for each in inputs),
-        outputs=tuple(tensors[each] for each in outputs),
-        max_batch=max_batch,
+    return StageSpec.model_validate(
+        {"name": name, "inputs": tensors(inputs), "outputs": tensors(outputs), "max_batch": max_batch}
     )
+
+
+def frame_shapes(extractor: ExtractorConfig) -> Shapes:
+    """The pictures that a client sends for each group of snippets."""
+    group, side, detector = extractor.group_snippets, extractor.backbone.frame_pixels, extractor.detector
+    passes = 1 if extractor.has_key_frames else group
+    shapes: Shapes = {"frames": (passes, extractor.backbone_frames, side, side, 3)}
+    if extractor.has_motion_frames:
+        shapes["motion_frames"] = (group + round(extractor.sampling.span_snippets), side // 2, side // 2)
+    if detector and not detector.reads_map:
+        shapes["detector_frame"] = (detector.height_pixels, detector.width_pixels, 3)
+    return shapes
+
+
+def window_groups(extractor: ExtractorConfig, network: NetworkConfig) -> int:
+    """How many groups fill one window, at a snippet a step."""
+    return math.ceil(network.boundary.window_steps / extractor.group_snippets)
+
+
+def _max_batch_groups(extractor: ExtractorConfig, network: NetworkConfig | None) -> int:
+    shapes = frame_shapes(extractor)
+    wanted = _MAX_BATCH_FRAMES // math.prod(shapes["frames"][:2])
+    if network:  # the window ensemble sends a whole window through these stages as one batch
+        wanted = max(wanted, window_groups(extractor, network))
+    fitting = _MAX_BATCH_BYTES // sum(map(math.prod, shapes.values()))
+    return max(2, min(wanted, fitting))
 
 
 def _video_stages(extractor: ExtractorConfig, network: NetworkConfig | None, widths: MeasuredWidths) -> list[StageSpec]:
-    group, detector, pixels = extractor.group_snippets, extractor.detector, extractor.backbone.frame_pixels
-    slots = detector.max_agents if detector else 0
-    tensors = _tensors(
-        detector_frame=(detector.height_pixels, detector.width_pixels, 3) if detector else (),
-        boxes=(widths.candidate_boxes, 4),
-        box_scores=(widths.candidate_boxes,),
-        frames=(group, extractor.sampling.frames, pixels, pixels, 3),
-        feature_map=(group, widths.map_channels, widths.map_cells, widths.map_cells),
-        embedding=(group, widths.embedding),
-        environment=(group, widths.map_channels),
-        agents=(group, slots, widths.map_channels),
-        agent_boxes=(group, slots, 4),
-        agent_scores=(group, slots),
-        attention=(group, slots),
-        feature=(group, widths.feature),
-        token_ids=(LABEL_TOKENS,),
-        text_embedding=(widths.embedding,),
-    )
-    # The window ensemble sends a whole window through these stages as one batch.
-    window_groups = -(-network.boundary.window_steps // group) if network else 1
-    max_batch = max(window_groups, _MAX_BATCH_FRAMES // (group * extractor.sampling.frames), 2)
-    embedding = ["embedding"] if widths.embedding else []
-    fusion_inputs, fusion_outputs, stages = ["feature_map"], ["environment"], []
+    group, detector, shapes = extractor.group_snippets, extractor.detector, frame_shapes(extractor)
+    passes, slots = shapes["frames"][0], detector.max_agents if detector else 0
+    shapes |= {
+        "boxes": (widths.candidate_boxes, 4),
+        "box_scores": (widths.candidate_boxes,),
+        "feature_map": (passes, widths.map_channels, widths.map_cells, widths.map_cells),
+        "embedding": (passes, widths.embedding),
+        "environment": (group, widths.environment),
+        "agents": (group, slots, widths.environment),
+        "agent_boxes": (group, slots, 4),
+        "agent_scores": (group, slots),
+        "attention": (group, slots),
+        "feature": (group, widths.feature),
+        "token_ids": (LABEL_TOKENS,),
+        "text_embedding": (widths.embedding,),
+    }
+    max_batch = _max_batch_groups(extractor, network)
+    backbone_outputs = ["feature_map", "embedding"] if widths.embedding else ["feature_map"]
+    stages = [_stage("backbone", shapes, ["frames"], backbone_outputs, max_batch)]
+    fusion_inputs, fusion_outputs = ["feature_map"], ["environment"]
+    if extractor.has_motion_frames:
+        fusion_inputs.append("motion_frames")
     if detector:
-        stages.append(_stage("detector", tensors, ["detector_frame"], ["boxes", "box_scores"], max_batch))
+        source, place = ("feature_map", 1) if detector.reads_map else ("detector_frame", 0)
+        stages.insert(place, _stage("detector", shapes, [source], ["boxes", "box_scores"], max_batch))
         fusion_inputs += ["boxes", "box_scores"]
         fusion_outputs += ["agents", "agent_boxes", "agent_scores"]
     if network:
-        fusion_inputs += embedding if "embedding" in network.stream_names else []
-        fusion_outputs += ["feature", "attention"] if "agents" in network.stream_names else ["feature"]
-    stages.append(_stage("backbone", tensors, ["frames"], ["feature_map", *embedding], max_batch))
-    stages.append(_stage("fusion", tensors, fusion_inputs, fusion_outputs, max_batch))
-    if embedding and network:
-        stages.append(_stage("text", tensors, ["token_ids"], ["text_embedding"], 64))
+        fusion_outputs.append("feature")
+        if "agents" in network.stream_names:
+            fusion_outputs.append("attention")
+        if "embedding" in network.stream_names:
+            fusion_inputs.append("embedding")
+    stages.append(_stage("fusion", shapes, fusion_inputs, fusion_outputs, max_batch))
+    if widths.embedding and network:
+        stages.append(_stage("text", shapes, ["token_ids"], ["text_embedding"], _MAX_BATCH_ROWS))
     return stages
 
 
 def _stored_feature_fusion(network: NetworkConfig, widths: MeasuredWidths) -> list[StageSpec]:
-    if network.fusion is None and network.boundary.kind != "context":
-        return []  # nothing lies between the features and the boundary network
-    shape, objects = network.inputs, network.fusion.top_objects if network.fusion else 0
-    tensors = _tensors(
-        environment=(shape.environment,),
-        agents=(STORED_AGENT_SLOTS, shape.agents),
-        agent_scores=(STORED_AGENT_SLOTS,),
-        objects=(objects, shape.objects),
-        object_scores=(objects,),
-        feature=(widths.feature,),
-    )
-    return [_stage("fusion", tensors, network.stream_names, ["feature"], 64)]
+    if network.fusion is None and not network.head.standardises_input:
+        return []  # nothing lies between the features and the head
+    inputs, objects = network.inputs, network.fusion.top_objects if network.fusion else 0
+    shapes: Shapes = {
+        "environment": (inputs.environment,),
+        "agents": (STORED_AGENT_SLOTS, inputs.agents),
+        "agent_scores": (STORED_AGENT_SLOTS,),
+        "objects": (objects, inputs.objects),
+        "object_scores": (objects,),
+        "feature": (widths.feature,),
+    }
+    return [_stage("fusion", shapes, network.stream_names, ["feature"], _MAX_BATCH_ROWS)]
 
 
-def _boundary_stage(network: NetworkConfig, widths: MeasuredWidths) -> StageSpec:
-    steps = network.boundary.window_steps
-    tensors = _tensors(
-        features=(steps, widths.feature),
-        time_scale=(2,),  # seconds: of one step, and of the video
-        start=(steps,),
-        end=(steps,),
-        confidence=(2, network.boundary.max_duration_steps, steps),
-        class_logits=(steps, len(network.classes)),
-    )
-    inputs = ["features", "time_scale"] if network.boundary.kind == "context" else ["features"]
-    outputs = ["start", "end", "confidence"] + (["class_logits"] if network.classes else [])
-    return _stage("boundary", tensors, inputs, outputs, BOUNDARY_BATCH)
+def batch_windows(network: NetworkConfig) -> int:
+    return min(_MAX_BATCH_WINDOWS, network.head.windows_in_memory)
+
+
+def _head_stage(network: NetworkConfig, widths: MeasuredWidths) -> StageSpec:
+    inputs: Shapes = {"features": (network.boundary.window_steps, widths.feature)}
+    if network.head.reads_time_scale:
+        inputs["time_scale"] = (2,)  # seconds: of one step, and of the video
+    outputs = network.head.output_shapes()
+    return _stage("boundary", inputs | outputs, inputs, outputs, batch_windows(network))
 
 
 def declare_stages(config: ModelConfig, widths: MeasuredWidths) -> dict[str, StageSpec]:
-    stages = _video_stages(config.extractor, config.network, widths) if config.extractor else []
+    """In an order in which they can run."""
+    stages = []
+    if config.extractor:
+        stages += _video_stages(config.extractor, config.network, widths)
+    elif config.network:
+        stages += _stored_feature_fusion(config.network, widths)
     if config.network:
-        stages += [] if config.extractor else _stored_feature_fusion(config.network, widths)
-        stages.append(_boundary_stage(config.network, widths))
+        stages.append(_head_stage(config.network, widths))
     return {stage.name: stage for stage in stages}
 
 

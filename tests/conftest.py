@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -27,9 +28,10 @@ def shared():
 
 @pytest.fixture(scope="session")
 def pretrained(tmp_path_factory):
-    from support.tiny_models import save_all
+    from support.tiny_models import save_all, save_key_frame_recipe
 
     save_all(folder := tmp_path_factory.mktemp("pretrained"))
+    save_key_frame_recipe(folder)
     return folder
 
 
@@ -107,3 +109,8 @@ def model(repository):
 def server(repository):
     with serving(Repository.open(repository)) as running:
         yield running
+
+
+@pytest.fixture
+def videos(dataset, tmp_path):
+    return shutil.copytree(dataset / "videos", tmp_path / "videos")

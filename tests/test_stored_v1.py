@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
+from abn_core.formats.features import FeatureSource
 from abn_core.formats.repository import Repository
 from abn_export.triton.server import serving
 from support.helpers import ROOT, run
@@ -31,7 +32,7 @@ def assert_same_results(text, expected_path, tolerance=1e-4, count=10):
             assert (row["segment"], row["label"]) in [(each["segment"], each["label"]) for each in found[name]]
 
 
-def predicted(checkpoint):
+def predict_output(checkpoint):
     return run("abn-train", "predict", "--checkpoint", checkpoint, *DATA, "--subset", "all", "--top-k", 10).stdout
 
 
@@ -41,7 +42,7 @@ def inferred(*options):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_checkpoints_predict_the_same_from_the_features(kind, stored):
-    assert_same_results(predicted(f"checkpoints/{kind}"), stored / f"outputs/predict-{kind}.json")
+    assert_same_results(predict_output(f"checkpoints/{kind}"), stored / f"outputs/predict-{kind}.json")
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -54,7 +55,7 @@ def test_an_interrupted_run_resumes_to_the_same_model(stored):
     done = run("abn-train", "fit", *DATA, "--preset", "recipes/context.toml", "--output", "interrupted")
     assert "Resuming after epoch 2 of 4" in done.stderr
     # Other processors round differently, and training carries that on.
-    assert_same_results(predicted("interrupted"), stored / "outputs/predict-context.json", tolerance=0.03, count=1)
+    assert_same_results(predict_output("interrupted"), stored / "outputs/predict-context.json", tolerance=0.03, count=1)
 
 
 @pytest.mark.parametrize(("runner", "tolerance"), [("onnx", 1e-3), ("torch", 1e-3), ("auto", 1e-2)])
@@ -76,3 +77,27 @@ def test_the_results_score_the_same(stored):
     found = json.loads(run("abn-train", "evaluate", *options).stdout)
     expected = json.loads((stored / "outputs/evaluate.json").read_text())
     assert {name: found[name] for name in expected} == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("name", ["results.json", "results.csv"])
+def test_saved_results_are_taken_up_again_unless_they_were_edited(name, stored):
+    arguments = ("abn-client", "infer", "videos", "--repository", "repository", "--top-k", 10, "--output", name)
+    original = (stored / name).read_bytes()
+    (stored / name).write_bytes(original.replace(b"slide", b"stand", 1))
+    assert "was edited" in run(*arguments, status=1).stderr
+    (stored / name).write_bytes(original)
+    run(*arguments)
+    assert (stored / name).read_bytes().count(b"lide") == 40
+
+
+def test_a_feature_folder_goes_on_with_its_own_extractor(stored):
+    before = FeatureSource(stored / "features/video1.safetensors").read()
+    (stored / "features/video1.safetensors").unlink()
+    run("abn-client", "extract", "videos/video1.mp4", "--output", "features")
+    after = FeatureSource(stored / "features/video1.safetensors").read()
+    np.testing.assert_allclose(after["environment"], before["environment"], atol=3e-2)
+
+
+def test_a_new_version_goes_beside_the_stored_one(stored):
+    run("abn-export", "--checkpoint", "checkpoints/context", "--output", "repository", "--add-version")
+    assert Repository.versions(stored / "repository") == [1, 2]

@@ -1,75 +1,87 @@
 """Runs the stages in PyTorch: eagerly on a CPU, and in fp16 with CUDA graphs on a GPU."""
 
 import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:  # `CudaGraph` itself needs nothing but torch, so that the GPU check script can use it
-    from abn_core.engines import Engine
-    from abn_core.formats.repository import Repository
-    from abn_core.model.stage_modules import Stage
-    from abn_core.stages import Arrays
+from abn_core.engines import Engine, StageRun
+from abn_core.formats.repository import Repository
+from abn_core.model.network import load_network
+from abn_core.model.stage_modules import Stage, load_stages
+from abn_core.stages import Arrays, StageSpec
 
 _WARM_UP_RUNS = 3
 _RECORDING = threading.Lock()
 
 
-class CudaGraph:
-    """One recorded run at a fixed batch size, with pinned buffers on both sides and a stream of its own."""
+class _CudaGraph:
+    """One recorded run at a fixed batch size, on the calling thread's stream."""
 
-    def __init__(self, module: Callable[..., tuple[Tensor, ...]], examples: list[Tensor]) -> None:
-        self._stream, self._graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-        self._host_inputs = [each.clone().pin_memory() for each in examples]
-        with _RECORDING, torch.no_grad(), torch.cuda.stream(self._stream):
-            self._inputs = [each.cuda() for each in examples]
+    def __init__(self, stage: Stage, examples: list[Tensor]) -> None:
+        self._graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        with _RECORDING, torch.no_grad():
+            self._inputs = [each.cuda().clone() for each in examples]
             for _ in range(_WARM_UP_RUNS):
-                module(*self._inputs)
-            self._stream.synchronize()
-            with torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local"):
-                self._outputs = module(*self._inputs)
-        self._host_outputs = [torch.empty(each.shape, dtype=each.dtype, pin_memory=True) for each in self._outputs]
+                stage(*self._inputs)
+            stream.synchronize()
+            with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
+                self._outputs = stage(*self._inputs)
 
     def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
         """Takes any batch up to the recorded one. Items are independent, so the stale rest is harmless."""
         batch = len(inputs[0])
-        with torch.cuda.stream(self._stream):
-            for value, host, device in zip(inputs, self._host_inputs, self._inputs, strict=True):
-                host[:batch].copy_(value)
-                device[:batch].copy_(host[:batch], non_blocking=True)
-            self._graph.replay()
-            for device, host in zip(self._outputs, self._host_outputs, strict=True):
-                host[:batch].copy_(device[:batch], non_blocking=True)
-        self._stream.synchronize()
-        return [host[:batch].clone() for host in self._host_outputs]
+        for value, recorded in zip(inputs, self._inputs, strict=True):
+            recorded[:batch].copy_(value if value.is_cuda else value.pin_memory(), non_blocking=True)
+        self._graph.replay()
+        return [each[:batch] for each in self._outputs]
 
 
-class CudaEngine:
-    """Keeps a graph for each worker thread, so that one batch is copied while another computes."""
+class _ThreadState(threading.local):
+    """A stream and graphs for each worker, so that one batch is copied while another computes."""
 
-    def __init__(self, stage: "Stage") -> None:
-        stage.to_mixed_precision()
-        self._stage, self._local = stage.cuda(), threading.local()
-        torch.cuda.synchronize()
-
-    def __call__(self, inputs: "Arrays") -> "Arrays":
-        spec, graphs = self._stage.spec, self._local.__dict__
-        tensors = [torch.from_numpy(inputs[tensor.name]) for tensor in spec.inputs]
-        size = 1 << (len(tensors[0]) - 1).bit_length()
-        if str(size) not in graphs:
-            graphs[str(size)] = CudaGraph(self._stage, [each[torch.arange(size) % len(each)] for each in tensors])
-        return {
-            tensor.name: value.numpy() for tensor, value in zip(spec.outputs, graphs[str(size)](tensors), strict=True)
-        }
+    def __init__(self) -> None:
+        self.stream, self.graphs = torch.cuda.Stream(), dict[tuple[str, int], _CudaGraph]()
 
 
-def load_engines(repository: "Repository") -> tuple[dict[str, "Engine"], bool]:
-    """Every stage's engine, and whether they run on a GPU."""
-    from abn_core.model.network import load_network
-    from abn_core.model.stage_modules import load_stages
+class TorchEngine(Engine):
+    title, devices = "PyTorch", ("gpu", "cpu")
 
-    config, on_gpu = repository.manifest.config, torch.cuda.is_available()
-    stages = load_stages(config, load_network(repository.checkpoint) if config.network else None)
-    return {name: CudaEngine(stage) if on_gpu else stage.run for name, stage in stages.items()}, on_gpu
+    def __init__(self, repository: Repository, on_gpu: bool = False, workers: int = 1, threads: int = 0) -> None:
+        super().__init__(repository, on_gpu, workers if on_gpu else 1, threads)  # torch spreads over the cores itself
+        config = repository.manifest.config
+        self.stages = load_stages(config, load_network(repository.checkpoint) if config.network else None)
+        self._local = _ThreadState() if on_gpu else None
+
+    @classmethod
+    def why_unusable(cls, repository: Repository, on_gpu: bool) -> str | None:
+        return "it finds no CUDA device" if on_gpu and not torch.cuda.is_available() else None
+
+    def _replayed(self, stage: Stage, local: _ThreadState, inputs: list[Tensor]) -> list[Tensor]:
+        size = 1 << (len(inputs[0]) - 1).bit_length()
+        with torch.cuda.stream(local.stream):
+            if (key := (stage.spec.name, size)) not in local.graphs:
+                local.graphs[key] = _CudaGraph(stage, [each[torch.arange(size) % len(each)] for each in inputs])
+            return local.graphs[key](inputs)
+
+    def _load(self, spec: StageSpec) -> StageRun:
+        stage = self.stages[spec.name]
+        if self.on_gpu:
+            if self.repository.manifest.precision == "fp16":
+                stage.to_mixed_precision()
+            stage.cuda()
+            torch.cuda.synchronize()
+
+        @torch.no_grad()
+        def run(inputs: dict[str, Any]) -> dict[str, Any]:
+            tensors = [torch.as_tensor(inputs[tensor.name]) for tensor in spec.inputs]
+            outputs = self._replayed(stage, self._local, tensors) if self._local else stage(*tensors)
+            return {tensor.name: value for tensor, value in zip(spec.outputs, outputs, strict=True)}
+
+        return run
+
+    def to_host(self, tensors: dict[str, Any]) -> Arrays:
+        if self._local:
+            self._local.stream.synchronize()
+        return {name: value.cpu().numpy() for name, value in tensors.items()}

@@ -1,63 +1,19 @@
-"""Runs a TensorRT plan, and tells whether a plan on disk suits this machine."""
+"""Runs TensorRT plans. Tensors stay on the GPU from one stage to the next."""
 
 import importlib
-import importlib.util
 import threading
 import weakref
+from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from abn_core.config import Settings
+from abn_core.engines import Engine, StageRun
 from abn_core.errors import AbnError
+from abn_core.formats.plans import PLAN_FILE, installed, usable_plans
 from abn_core.formats.repository import Repository
 from abn_core.stages import Arrays, StageSpec
-from abn_core.support.hardware import gpu_name
-from abn_core.support.text_files import read_json
-
-PLAN_FILE, RECORD_FILE = "model.plan", "plan.json"
-
-
-class PlanRecord(Settings):
-    """What a plan was built by, on and from. TensorRT loads it only where the first two are the same."""
-
-    tensorrt_version: str
-    gpu: str
-    fingerprint: str
-
-
-def installed(module_name: str) -> ModuleType | None:
-    return importlib.import_module(module_name) if importlib.util.find_spec(module_name) else None
-
-
-def local_plan_record(fingerprint: str) -> PlanRecord | None:
-    """The record that a plan built here would carry, or None without TensorRT and a GPU."""
-    gpu = gpu_name()
-    trt = installed("tensorrt") if gpu else None
-    return PlanRecord(tensorrt_version=trt.__version__, gpu=gpu, fingerprint=fingerprint) if trt and gpu else None
-
-
-def why_plan_is_unusable(folder: Path, wanted: PlanRecord) -> str | None:
-    if not (folder / PLAN_FILE).is_file():
-        return "there is no plan yet"
-    try:
-        found = PlanRecord.parse(read_json(folder / RECORD_FILE), folder / RECORD_FILE)
-    except AbnError:
-        return "nothing records what built its plan"
-    if found.tensorrt_version != wanted.tensorrt_version:
-        return f"its plan is from TensorRT {found.tensorrt_version}, and this is {wanted.tensorrt_version}"
-    if found.gpu != wanted.gpu:
-        return f"its plan is for {found.gpu}, and this is {wanted.gpu}"
-    return None if found.fingerprint == wanted.fingerprint else "its plan is of other weights"
-
-
-def has_usable_plans(repository: Repository) -> bool:
-    wanted = local_plan_record(repository.manifest.fingerprint) if repository.manifest.tensorrt else None
-    return wanted is not None and not any(
-        why_plan_is_unusable(repository.folder(stage), wanted) for stage in repository.manifest.stages
-    )
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -67,41 +23,99 @@ def _checked(result: tuple[Any, ...]) -> Any:
     return values[0] if values else None
 
 
-class TensorRtEngine:
-    def __init__(self, plan: Path, spec: StageSpec) -> None:
-        import tensorrt as trt
+def _cuda() -> Any:
+    return importlib.import_module("cuda.bindings.runtime")
 
-        self._cuda = cuda = importlib.import_module("cuda.bindings.runtime")
-        self._spec, self._lock = spec, threading.Lock()
-        self._logger = trt.Logger(trt.Logger.ERROR)
-        self._runtime = trt.Runtime(self._logger)
-        self._engine = self._runtime.deserialize_cuda_engine(plan.read_bytes())
-        if self._engine is None:
-            raise AbnError(f"TensorRT {trt.__version__} cannot load {plan}. Delete it, and it will be built again.")
-        self._context = self._engine.create_execution_context()
-        self._stream = _checked(cuda.cudaStreamCreate())
-        weakref.finalize(self, cuda.cudaStreamDestroy, self._stream)
+
+@dataclass(frozen=True)
+class _OnDevice:
+    address: int
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class _Context:
+    """One thread's way into one plan, with device memory for its largest batch."""
+
+    def __init__(self, plan: Any, spec: StageSpec) -> None:
+        self._spec, self._context = spec, plan.create_execution_context()
+        if self._context is None:
+            raise AbnError(f"TensorRT has no room for the {spec.name} plan. Free GPU memory, or use --runner onnx.")
         self._addresses = {}
         for tensor in (*spec.inputs, *spec.graph_outputs):
-            self._addresses[tensor.name] = address = _checked(cuda.cudaMalloc(spec.max_batch * tensor.item_bytes))
-            weakref.finalize(self, cuda.cudaFree, address)
-            self._context.set_tensor_address(tensor.name, int(address))
+            self._addresses[tensor.name] = address = int(
+                _checked(_cuda().cudaMalloc(spec.max_batch * tensor.item_bytes))
+            )
+            weakref.finalize(self, _cuda().cudaFree, address)
+            self._context.set_tensor_address(tensor.name, address)
 
-    def __call__(self, inputs: Arrays) -> Arrays:
-        cuda, kinds = self._cuda, self._cuda.cudaMemcpyKind
-        inputs = {name: np.ascontiguousarray(array) for name, array in inputs.items()}
-        batch = len(next(iter(inputs.values())))
-        outputs = {each.name: np.empty((batch, *each.shape), each.dtype) for each in self._spec.graph_outputs}
-        with self._lock:
-            for name, array in inputs.items():
-                if not self._context.set_input_shape(name, array.shape):
-                    raise AbnError(f"{name} has shape {array.shape}, which the {self._spec.name} plan does not take.")
-                ends = (self._addresses[name], array.ctypes.data)
-                _checked(cuda.cudaMemcpyAsync(*ends, array.nbytes, kinds.cudaMemcpyHostToDevice, self._stream))
-            if not self._context.execute_async_v3(int(self._stream)):
-                raise AbnError(f"TensorRT could not run the {self._spec.name} plan. Its message is above.")
-            for name, array in outputs.items():
-                ends = (array.ctypes.data, self._addresses[name])
-                _checked(cuda.cudaMemcpyAsync(*ends, array.nbytes, kinds.cudaMemcpyDeviceToHost, self._stream))
-            _checked(cuda.cudaStreamSynchronize(self._stream))
-        return outputs
+    def run(self, inputs: dict[str, Any], stream: Any) -> dict[str, Any]:
+        cuda = _cuda()
+        for name, value in inputs.items():
+            if not self._context.set_input_shape(name, value.shape):
+                raise AbnError(f"{name} has shape {value.shape}, which the {self._spec.name} plan does not take.")
+            address = value.address if isinstance(value, _OnDevice) else self._addresses[name]
+            if not isinstance(value, _OnDevice):
+                # From pageable memory, the copy is staged before the call returns, so the array may then go.
+                array, kind = np.ascontiguousarray(value), cuda.cudaMemcpyKind.cudaMemcpyHostToDevice
+                _checked(cuda.cudaMemcpyAsync(address, array.ctypes.data, array.nbytes, kind, stream))
+            self._context.set_tensor_address(name, address)
+        if not self._context.execute_async_v3(int(stream)):
+            raise AbnError(f"TensorRT could not run the {self._spec.name} plan. Its message is above.")
+        batch = next(iter(inputs.values())).shape[0]
+        return {
+            each.name: _OnDevice(self._addresses[each.name], (batch, *each.shape), each.dtype)
+            for each in self._spec.graph_outputs
+        }
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.stream, self.contexts = _checked(_cuda().cudaStreamCreate()), dict[str, _Context]()
+        weakref.finalize(self, _cuda().cudaStreamDestroy, self.stream)
+
+
+class TensorRtEngine(Engine):
+    title, devices = "TensorRT", ("gpu",)
+
+    def __init__(self, repository: Repository, on_gpu: bool = True, workers: int = 1, threads: int = 0) -> None:
+        super().__init__(repository, on_gpu, workers, threads)
+        import tensorrt as trt
+
+        self._logger = trt.Logger(trt.Logger.ERROR)
+        self._runtime, self._local = trt.Runtime(self._logger), _ThreadState()
+
+    @classmethod
+    def why_unusable(cls, repository: Repository, on_gpu: bool) -> str | None:
+        if installed("tensorrt") is None:
+            return "it needs the `tensorrt` extra"
+        return (
+            None
+            if usable_plans(repository)
+            else "there are no plans for this machine; run `abn-export --trt fp16` here"
+        )
+
+    def load_plan(self, path: Path, spec: StageSpec) -> StageRun:
+        plan = self._runtime.deserialize_cuda_engine(path.read_bytes())
+        if plan is None:
+            raise AbnError(f"TensorRT cannot load {path}. Delete it, and it will be built again.")
+
+        def run(inputs: dict[str, Any]) -> dict[str, Any]:
+            if spec.name not in self._local.contexts:
+                self._local.contexts[spec.name] = _Context(plan, spec)
+            return self._local.contexts[spec.name].run(inputs, self._local.stream)
+
+        return run
+
+    def _load(self, spec: StageSpec) -> StageRun:
+        return self.load_plan((usable_plans(self.repository) or self.repository).folder(spec.name) / PLAN_FILE, spec)
+
+    def to_host(self, tensors: dict[str, Any]) -> Arrays:
+        cuda, arrays = _cuda(), {name: np.empty(each.shape, each.dtype) for name, each in tensors.items()}
+        for name, array in arrays.items():
+            kind = cuda.cudaMemcpyKind.cudaMemcpyDeviceToHost
+            _checked(
+                cuda.cudaMemcpyAsync(array.ctypes.data, tensors[name].address, array.nbytes, kind, self._local.stream)
+            )
+        _checked(cuda.cudaStreamSynchronize(self._local.stream))
+        return arrays

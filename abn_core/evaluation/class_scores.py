@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from abn_core.errors import AbnError, name_some
-from abn_core.formats.annotations.records import Predicted, match_names
+from abn_core.formats.results import Predicted
+from abn_core.formats.video_names import match_names
 from abn_core.formats.words import tidy
 from abn_core.support.text_files import read_json
 

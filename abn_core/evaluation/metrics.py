@@ -1,16 +1,18 @@
 """Average recall and mean average precision, as the official ActivityNet evaluator computes them. All in percent."""
 
-from collections import defaultdict
+import itertools
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from abn_core.formats.annotations.records import Predicted, VideoTruth
-from abn_core.proposals.segments import temporal_iou
+from abn_core.formats.annotations.records import VideoTruth
+from abn_core.formats.results import Predicted
+from abn_core.proposals.segments import best_iou, iou_blocks
 
 Truths = Mapping[str, VideoTruth]
-Predictions = Mapping[str, Predicted]
+ByVideo = Mapping[str, Predicted]
 
 _SHARES = 100
 
@@ -47,17 +49,21 @@ def _first_hits(truth: VideoTruth, predicted: Predicted | None, thresholds: np.n
     if predicted is None or not len(predicted.scores):
         return np.full((len(thresholds), len(truth.segments)), np.inf)
     ranked = predicted.segments[np.argsort(-predicted.scores, kind="stable")]
-    reached = temporal_iou(truth.segments, ranked) >= thresholds[:, None, None]
-    return np.where(reached.any(axis=2), reached.argmax(axis=2), np.inf)
+    ranks = []
+    for iou in iou_blocks(truth.segments, ranked):
+        near = np.flatnonzero(iou.max(axis=0, initial=0) >= thresholds.min())
+        reached = iou[:, near] >= thresholds[:, None, None]
+        ranks.append(np.where(reached, near, np.inf).min(axis=2, initial=np.inf))
+    return np.concatenate(ranks, axis=1)
 
 
-def recall_of_best(truths: Truths, predictions: Predictions, count: int, thresholds: np.ndarray) -> float:
+def recall_of_best(truths: Truths, predictions: ByVideo, count: int, thresholds: np.ndarray) -> float:
     """Average recall when every video keeps its own best `count` proposals."""
     hits = [_first_hits(truth, predictions.get(name), thresholds) for name, truth in truths.items()]
     return 100 * float((np.concatenate(hits, axis=1) < count).mean())
 
 
-def recall_curve(truths: Truths, predictions: Predictions, protocol: Protocol) -> RecallCurve:
+def recall_curve(truths: Truths, predictions: ByVideo, protocol: Protocol) -> RecallCurve:
     """Each video keeps the same share of its proposals, so that the count is an average."""
     truths = {name: truth for name, truth in truths.items() if len(truth.segments)}
     most, thresholds = protocol.reported_counts[-1], protocol.recall_thresholds
@@ -81,30 +87,37 @@ def recall_scores(curve: RecallCurve, protocol: Protocol) -> dict[str, float]:
 
 def _outcomes(truth: VideoTruth, segments: np.ndarray, label: str, thresholds: np.ndarray) -> np.ndarray:
     """[detection, threshold] for one video and class, best first: 1 right, 0 wrong, NaN not counted."""
-    iou = temporal_iou(segments, truth.segments[[each == label for each in truth.labels]])
+    labels = np.array(truth.labels, object)
+    wanted, unnamed = truth.segments[labels == label], truth.segments[labels == ""]
     outcomes = np.zeros((len(segments), len(thresholds)))
-    taken, every = np.zeros((len(thresholds), iou.shape[1]), bool), np.arange(len(thresholds))
-    for index in np.flatnonzero(iou.max(axis=1, initial=0) >= thresholds.min()):
-        free = np.where(taken, -1, iou[index])
-        best = free.shape[1] - 1 - free[:, ::-1].argmax(axis=1)
-        outcomes[index] = matched = free[every, best] >= thresholds
-        taken[every[matched], best[matched]] = True
-    if len(truth.ambiguous):  # THUMOS does not hold a miss against a detection that touches one
-        outcomes[(temporal_iou(segments, truth.ambiguous).max(axis=1) > 0)[:, None] & (outcomes == 0)] = np.nan
+    taken, every = np.zeros((len(thresholds), len(wanted)), bool), np.arange(len(thresholds))
+    for outcome, iou in zip(outcomes, itertools.chain.from_iterable(iou_blocks(segments, wanted)), strict=True):
+        near = np.flatnonzero(iou >= thresholds.min())[::-1]  # the official evaluator gives a tie to the last
+        if len(near):
+            free = np.where(taken[:, near], -1, iou[near])
+            best = free.argmax(axis=1)
+            outcome[:] = matched = free[every, best] >= thresholds
+            taken[every[matched], near[best[matched]]] = True
+    # THUMOS does not hold a miss against a detection that touches an ambiguous segment. Nor can we say that one
+    # which finds an unlabelled segment has the wrong class.
+    is_excused = (best_iou(segments, truth.ambiguous) > 0)[:, None] | (
+        best_iou(segments, unnamed)[:, None] >= thresholds
+    )
+    outcomes[is_excused & (outcomes == 0)] = np.nan
     return outcomes
 
 
-def precision_scores(truths: Truths, predictions: Predictions, protocol: Protocol) -> dict[str, float]:
-    thresholds, positives = protocol.precision_thresholds, defaultdict[str, int](int)
-    for truth in truths.values():
-        for label in truth.labels:
-            positives[label] += 1
+def precision_scores(truths: Truths, predictions: ByVideo, protocol: Protocol) -> dict[str, float]:
+    thresholds = protocol.precision_thresholds
+    positives = Counter(label for truth in truths.values() for label in truth.labels if label)
     scores, outcomes = defaultdict(list), defaultdict(list)
     for name, predicted in predictions.items():
         by_label = defaultdict(list)
         for index in np.argsort(-predicted.scores, kind="stable"):
             by_label[predicted.labels[index]].append(index)
         for label, indices in by_label.items():
+            if label not in positives:
+                continue
             scores[label].append(predicted.scores[indices])
             outcomes[label].append(
                 _outcomes(truths.get(name) or VideoTruth(name), predicted.segments[indices], label, thresholds)

@@ -1,18 +1,18 @@
 """Draws recall curves."""
 
+import re
 from pathlib import Path
 
 from abn_core.evaluation.metrics import RecallCurve
 from abn_core.support.atomic import atomic_file
-from abn_core.support.overwriting import refuse_foreign_file
 
 _PLOT_SIGNATURE = "abn-serve"
+PLOT_KIND = re.compile(rb"\x89PNG.*tEXtSoftware\0abn-serve", re.DOTALL)
 
 
-def plot_recall(curve: RecallCurve, path: Path) -> None:
+def plot_recall(curve: RecallCurve, path: Path, caveat: str | None) -> None:
     from matplotlib.figure import Figure
 
-    refuse_foreign_file(path, _PLOT_SIGNATURE.encode())
     figure = Figure(figsize=(7, 4.5), layout="constrained")
     axes = figure.subplots()
     for threshold, recall in zip(curve.thresholds[::2], curve.recall[::2], strict=True):
@@ -21,6 +21,7 @@ def plot_recall(curve: RecallCurve, path: Path) -> None:
     axes.set(
         xlabel="Average number of proposals a video", ylabel="Recall (%)", ylim=(0, 100), xlim=(0, curve.counts[-1])
     )
+    axes.set_title(caveat or "")
     axes.grid(alpha=0.3)
     axes.legend()
     with atomic_file(path) as scratch:

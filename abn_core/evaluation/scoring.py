@@ -1,11 +1,13 @@
 """Scores a predictions file against annotations."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from abn_core.errors import AbnError, name_some
 from abn_core.evaluation.metrics import Protocol, RecallCurve, precision_scores, recall_curve, recall_scores
 from abn_core.formats.annotations import report_out_of_range
-from abn_core.formats.annotations.records import Annotations, Predicted, VideoTruth, match_names
+from abn_core.formats.annotations.records import Annotations, VideoTruth
+from abn_core.formats.results import Predicted, Predictions
+from abn_core.formats.video_names import match_names
 from abn_core.support.console import log
 
 
@@ -13,12 +15,53 @@ from abn_core.support.console import log
 class Evaluation:
     scores: dict[str, float]
     curve: RecallCurve
+    caveat: str | None  # belongs beside every figure
+
+
+def _caveat(annotations: Annotations, truths: dict[str, VideoTruth], predictions: Predictions) -> str | None:
+    if predictions.training_videos is None:
+        trained = {name for name, truth in truths.items() if truth.subset == "training"}
+        if predictions.is_ours and not annotations.names_subsets:
+            return "may include training videos"
+    else:
+        trained = truths.keys() & match_names(annotations.videos, predictions.training_videos)
+    return f"includes training videos: {len(trained)} of {len(truths)}" if trained else None
+
+
+def _mean_precision(
+    truths: dict[str, VideoTruth], matched: dict[str, Predicted], protocol: Protocol
+) -> dict[str, float]:
+    """Nothing, unless the predictions carry the annotations' class names."""
+    known = {label.casefold(): label for truth in truths.values() for label in truth.labels if label}
+    labels = [label for each in matched.values() for label in each.labels]
+    unknown = [label for label in labels if label.casefold() not in known]
+    if len(unknown) == len(labels):
+        if any(labels):
+            log.info("No predicted label is an annotated class, so there is no mAP.")
+        return {}
+    if unknown:
+        names = name_some(sorted(set(unknown)))
+        log.warning("%d predictions name no annotated class and add nothing to mAP: %s.", len(unknown), names)
+    if unnamed := sum(truth.labels.count("") for truth in truths.values()):
+        log.warning("%d segments have no label, so they count for recall but not for mAP.", unnamed)
+    respelled = {
+        name: replace(each, labels=[known.get(label.casefold(), label) for label in each.labels])
+        for name, each in matched.items()
+    }
+    return precision_scores(truths, respelled, protocol)
 
 
 def evaluate(
-    annotations: Annotations, truths: dict[str, VideoTruth], predictions: dict[str, Predicted], protocol: Protocol
+    annotations: Annotations, subset: str | None, under_class: str | None, file: Predictions, protocol: Protocol
 ) -> Evaluation:
-    """Scores `truths`, a part of `annotations`: recall always, and mAP when the predictions carry its class names."""
+    """Recall, and mAP if it applies. Without `subset`, on the videos that the model did not train on."""
+    predictions = file.videos
+    if subset:
+        truths = annotations.under_class(under_class).subset(subset)
+    else:
+        truths = annotations.under_class(under_class).unseen(
+            match_names(annotations.videos, file.training_videos or [])
+        )
     total = sum(len(truth.labels) for truth in truths.values())
     if not total:
         raise AbnError("These videos have no annotated segment to score against. Choose another --subset.")
@@ -39,7 +82,10 @@ def evaluate(
             name_some(missing),
         )
     if len(annotated) > len(pairs):
-        log.warning("%d predicted videos belong to another subset and are left out.", len(annotated) - len(pairs))
+        log.warning(
+            "%d predicted videos belong to another subset, or were trained on, and are left out.",
+            len(annotated) - len(pairs),
+        )
     if strangers := sorted(predictions.keys() - set(annotated.values())):
         log.warning(
             "%d predicted videos are not annotated and count as false alarms: %s.", len(strangers), name_some(strangers)
@@ -48,17 +94,5 @@ def evaluate(
         name: predictions[name] for name in strangers
     }
     curve = recall_curve(truths, matched, protocol)
-    scores = recall_scores(curve, protocol)
-    known = {label for truth in truths.values() for label in truth.labels} - {""}
-    labels = [label for each in matched.values() for label in each.labels]
-    if known.intersection(labels):
-        if unknown := [label for label in labels if label not in known]:
-            log.warning(
-                "%d predictions name no annotated class and add nothing to mAP: %s.",
-                len(unknown),
-                name_some(sorted(set(unknown))),
-            )
-        scores |= precision_scores(truths, matched, protocol)
-    elif any(labels):
-        log.info("No predicted label is an annotated class, so there is no mAP.")
-    return Evaluation(scores, curve)
+    scores = recall_scores(curve, protocol) | _mean_precision(truths, matched, protocol)
+    return Evaluation(scores, curve, _caveat(annotations, truths, file))

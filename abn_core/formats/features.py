@@ -4,25 +4,28 @@ import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
-from abn_core.config import FORMAT_VERSION, ExtractorConfig, NetworkConfig, Positive, Settings
+from abn_core.config import ExtractorConfig, NetworkConfig, Positive
 from abn_core.errors import AbnError, UsageError, first_line
 from abn_core.formats.outside_features import read_authors_json, read_csv, read_npy
 from abn_core.limits import MAX_DURATION_SECONDS, MAX_FEATURE_FILE_BYTES
 from abn_core.proposals.windows import Timeline
 from abn_core.stages import STORED_AGENT_SLOTS, Arrays
-from abn_core.support.atomic import atomic_file
-from abn_core.support.folders import visible_files
+from abn_core.support.atomic import write_bytes
+from abn_core.support.folders import SHORTENED_NAME, visible_files
+from abn_core.support.settings import FORMAT_VERSION, Settings
 from abn_core.support.text_files import check_size
 
 EXTRACTED_SUFFIX = ".safetensors"
 FEATURE_SUFFIXES = (EXTRACTED_SUFFIX, ".npy", ".csv", ".json")
 HEADER_KEY = "abn-features"
+FEATURES_KIND = re.compile(rb'.{8}\{"__metadata__":\{"abn-features"', re.DOTALL)
+FeatureOrder = Literal["time-first", "width-first"]
 # The authors keep one folder a stream. The first name is ours.
 STREAM_FOLDERS = {
     "environment": ("environment", "env", "env_features"),
@@ -48,8 +51,7 @@ def stored_precision(streams: Arrays) -> Arrays:
 
 
 def write_features(path: Path, streams: Arrays, header: FeatureHeader) -> None:
-    with atomic_file(path) as scratch:
-        scratch.write_bytes(safetensors.numpy.save(streams, {HEADER_KEY: header.model_dump_json()}))
+    write_bytes(path, safetensors.numpy.save(streams, {HEADER_KEY: header.model_dump_json()}))
 
 
 def read_header(path: Path) -> FeatureHeader:
@@ -69,6 +71,7 @@ class FeatureSource:
     path: Path
     agents_path: Path | None = None
     objects_path: Path | None = None
+    order: FeatureOrder | None = None  # of a table's axes, if the user said
 
     @property
     def header(self) -> FeatureHeader | None:
@@ -104,7 +107,8 @@ class FeatureSource:
         if self.header:
             return safetensors.numpy.load_file(self.path)
         if suffix != ".json":
-            return {"environment": read_npy(self.path) if suffix == ".npy" else read_csv(self.path)}
+            table = read_npy(self.path) if suffix == ".npy" else read_csv(self.path)
+            return {"environment": np.ascontiguousarray(table.T) if self.order == "width-first" else table}
         streams = {"environment": read_authors_json(self.path, 1)[0][:, 0]}
         if self.agents_path:
             streams["agents"], streams["agent_scores"] = read_authors_json(self.agents_path, STORED_AGENT_SLOTS)
@@ -113,7 +117,7 @@ class FeatureSource:
         return streams
 
 
-def find_features(folder: Path) -> dict[str, FeatureSource]:
+def find_features(folder: Path, order: FeatureOrder | None = None) -> dict[str, FeatureSource]:
     """Every video's features in `folder`, keyed by relative path less the suffix."""
     if not folder.is_dir():
         raise AbnError(f"{folder} is not a folder. Give the one that `abn-client extract` wrote.")
@@ -122,7 +126,7 @@ def find_features(folder: Path) -> dict[str, FeatureSource]:
         for stream, names in STREAM_FOLDERS.items()
     }
     root = stream_folders["environment"] or folder
-    paths = visible_files(root, FEATURE_SUFFIXES)
+    paths = visible_files(root)
     # Annotations often lie beside the features, so only the first form present counts.
     suffix = next((each for each in FEATURE_SUFFIXES if any(path.suffix.lower() == each for path in paths)), None)
     if suffix is None:
@@ -130,23 +134,32 @@ def find_features(folder: Path) -> dict[str, FeatureSource]:
     sources = {}
     for relative in (path.relative_to(root) for path in paths if path.suffix.lower() == suffix):
         agents, objects = (stream_folders[name] and stream_folders[name] / relative for name in ("agents", "objects"))
-        sources[re.sub(r"\.[^.]+$", "", relative.as_posix())] = FeatureSource(root / relative, agents, objects)
+        source, key = FeatureSource(root / relative, agents, objects, order), relative.with_suffix("")
+        if SHORTENED_NAME.search(key.name) and (header := source.header):
+            key = key.with_name(Path(header.source).stem)
+        sources[key.as_posix()] = source
     return sources
 
 
+def _what_features_mean(extractor: ExtractorConfig) -> dict[str, Any]:
+    """Not how often each part runs, nor the detector, whose boxes only steer the pooling: profiles change those."""
+    parts = extractor.model_dump(
+        exclude={"detector": True, "backbone": {"every_snippets"}, "sampling": {"snippets_per_second"}}
+    )
+    return {f"{part}.{key}": value for part, keys in parts.items() for key, value in (keys or {}).items()}
+
+
 def check_extractor(found: ExtractorConfig | None, wanted: ExtractorConfig | None, path: Path, other: str) -> None:
-    """Detectors may differ, as speed profiles do: boxes only steer the pooling."""
     if found is None or wanted is None:
         if found is not wanted:
             raise AbnError(f"{path} and {other} are not both from `abn-client extract`. Use one extractor for both.")
         return
-    for part in ("backbone", "sampling", "clip"):
-        ours, theirs = (dict(getattr(each, part) or {}) for each in (found, wanted))
-        if key := next((key for key in ours | theirs if ours.get(key) != theirs.get(key)), None):
-            raise AbnError(
-                f"{path} is from another extractor than {other} ({part}.{key} is {ours.get(key)!r}, not "
-                f"{theirs.get(key)!r}). Extract again with the same preset."
-            )
+    ours, theirs = _what_features_mean(found), _what_features_mean(wanted)
+    if key := next((key for key in ours | theirs if ours.get(key) != theirs.get(key)), None):
+        raise AbnError(
+            f"{path} is from another extractor than {other} ({key} is {ours.get(key)!r}, not {theirs.get(key)!r}). "
+            "Extract again with the same preset."
+        )
 
 
 def network_streams(source: FeatureSource, network: NetworkConfig) -> Arrays:
@@ -164,7 +177,7 @@ def network_streams(source: FeatureSource, network: NetworkConfig) -> Arrays:
     for name in widths.keys() & streams.keys():
         if streams[name].shape[-1] not in (0, widths[name]):
             hint = (
-                "Save it as [snippets, width]."
+                "If it is [width, snippets], give --feature-order width-first."
                 if len(streams[name]) == widths[name]
                 else "Use one extractor throughout."
             )

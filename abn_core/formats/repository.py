@@ -1,22 +1,28 @@
 """A model repository on disk: Triton's layout, with a manifest that is itself a served model."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
 
-from abn_core.config import FORMAT_VERSION, ModelConfig, Settings
+from abn_core.config import ModelConfig
 from abn_core.errors import AbnError
+from abn_core.formats.checkpoint import Split
 from abn_core.limits import MAX_SETTINGS_FILE_BYTES
 from abn_core.stages import SNIPPET_STAGES, StageSpec
 from abn_core.support.atomic import settled
+from abn_core.support.settings import FORMAT_VERSION, Settings, added
 from abn_core.support.text_files import read_json
 
-Precision = Literal["fp32", "fp16", "int8"]
+Precision = Literal["fp32", "fp16", "int8"]  # only stored repositories have int8
 
 # What a client calls, and the stages that each call passes through.
 ROUTES = {"snippets": SNIPPET_STAGES, "proposals": ("boundary",), "text": ("text",)}
 ASSET_FILES = {"manifest": "manifest.json", "tokenizer": "tokenizer.json", "label_embeddings": "label_embeddings.npy"}
 MODEL_NAMES = (*SNIPPET_STAGES, "boundary", *ROUTES, "snippets_gate", "proposals_gate", "join", "window", "manifest")
+
+
+_CPU_BATCH_PASSES = 5
 
 
 def served_name(name: str) -> str:
@@ -34,9 +40,16 @@ class Manifest(Settings):
     still_threshold: float = 0.0  # grey levels; a group that changed by no more reuses the last one's answer
     default_labels: tuple[str, ...] = ()
     graph_bytes: dict[str, int] = {}
+    split: Split | None = added(None)
+
+    @property
+    def cpu_batch_groups(self) -> int:
+        """Enough passes of the backbone to repay reading its weights. More would leave a worker idle at the end."""
+        backbone = self.stages["backbone"]
+        return min(backbone.max_batch, math.ceil(_CPU_BATCH_PASSES / backbone.inputs[0].shape[0]))
 
     def route(self, name: str) -> list[StageSpec]:
-        return [self.stages[stage] for stage in ROUTES[name] if stage in self.stages]
+        return [spec for stage, spec in self.stages.items() if stage in ROUTES[name]]
 
 
 @dataclass(frozen=True)
@@ -51,18 +64,20 @@ class Repository:
         return sorted(int(path.parent.name) for path in found if path.parent.name.isdecimal())
 
     @classmethod
-    def open(cls, root: Path, version: int | None = None) -> Self:
+    def open(cls, root: Path, version: int | None = None, is_checked: bool = True) -> Self:
         """Opens the newest version unless one is named."""
         root = settled(root)
         versions = cls.versions(root)
         if not versions:
-            raise AbnError(f"{root} holds no exported model. Run `abn-export --output {root}` first.")
+            raise AbnError(
+                f"{root} holds no exported model. Make one with `abn-export --checkpoint MODEL --output DIR`."
+            )
         if version is not None and version not in versions:
             raise AbnError(f"{root} has no version {version}. It holds {', '.join(map(str, versions))}.")
         version = version or versions[-1]
         path = root / served_name("manifest") / str(version) / ASSET_FILES["manifest"]
         repository = cls(root, version, Manifest.parse(read_json(path, MAX_SETTINGS_FILE_BYTES), path))
-        for stage, size in repository.manifest.graph_bytes.items():
+        for stage, size in repository.manifest.graph_bytes.items() if is_checked else ():
             graph = repository.graph(stage)
             if not graph.is_file() or graph.stat().st_size != size:
                 raise AbnError(f"{graph} is missing or cut short. Export the repository again.")

@@ -1,19 +1,25 @@
 """Lists of labels and object words, as users write them and as the text stage reads them."""
 
-import csv
-import io
+import os
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from abn_core.errors import AbnError, UsageError
+from abn_core.errors import AbnError, UsageError, name_some
 from abn_core.limits import MAX_LABELS, MAX_SETTINGS_FILE_BYTES
 from abn_core.stages import LABEL_TOKENS
-from abn_core.support.text_files import read_text
+from abn_core.support.console import log
+from abn_core.support.tables import likely_delimiter, read_rows
+from abn_core.support.text_files import read_json, read_text
 
-_LIST_HEADERS = {"label", "labels", "action", "class", "classes", "name", "word"}
+_LABEL_NOUNS = ("label", "action", "class", "type", "category", "activity")
+LABEL_HEADINGS = (*_LABEL_NOUNS, *(f"{each}name" for each in _LABEL_NOUNS))
+_LIST_HEADINGS = (*LABEL_HEADINGS, "labels", "actions", "classes", "categories", "activities", "name", "word", "words")
+_LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".xlsx")
+_LOOKS_LIKE_A_PATH = re.compile(r"[^,]*[/\\][^,]*|[^,]+\.[A-Za-z]\w{0,5}")
 
 
 def tidy(text: str) -> str:
@@ -30,25 +36,62 @@ def distinct_words(words: Iterable[str], origin: str | Path) -> list[str]:
     return unique
 
 
+def _words_in_table(text: str, path: Path) -> list[str]:
+    delimiter = likely_delimiter(text, path)
+    rows = [row for row in read_rows(text, delimiter, path) if not row.cells[0].startswith("#")]
+    headings = [re.sub(r"[\W_]", "", cell.lower()) for cell in rows[0].cells] if rows else []
+    column = next((headings.index(each) for each in _LIST_HEADINGS if each in headings), None)
+    width = len(headings) if column is not None else 1
+    if wide := next((row for row in rows if any(map(tidy, row.cells[width:]))), None):
+        raise AbnError(f"{path}, row {wide.line}: more than one column. Keep only the labels, or head them 'label'.")
+    if column is None:
+        return [row.cells[0] for row in rows]
+    return [row.cells[column] for row in rows[1:] if column < len(row.cells)]
+
+
+def _words_in_lines(text: str, path: Path) -> list[str]:
+    lines = [line.strip() for line in text.splitlines() if line.strip() and not line.lstrip().startswith("#")]
+    if len(lines) == 1:  # as on the command line
+        return re.split("[,;\t]", lines[0])
+    return _words_in_table(text, path) if any("\t" in line for line in lines) else lines
+
+
 def read_words(path: Path) -> list[str]:
-    """One entry a line, less `#` comments; in a `.csv`, one column under an optional header."""
+    """One entry a line, less `#` comments; a table's one column, or the one headed as labels; or a JSON list."""
+    if path.suffix.lower() == ".xlsx":
+        raise AbnError(f"{path} is a workbook. Save the sheet as 'CSV UTF-8'.")
     text = read_text(path, MAX_SETTINGS_FILE_BYTES)
-    lines = text.splitlines()
-    if path.suffix.lower() == ".csv":
-        rows = [[cell for cell in row if cell.strip()] for row in csv.reader(io.StringIO(text, newline=None))]
-        for number, row in enumerate(rows, start=1):
-            if len(row) > 1:
-                raise AbnError(f"{path}, row {number}: more than one column. Keep only the labels.")
-        lines = [row[0] for row in rows if row]
-        lines = lines[1:] if lines and tidy(lines[0]).lower() in _LIST_HEADERS else lines
-    return distinct_words((line for line in lines if not line.lstrip().startswith("#")), path)
+    if path.suffix.lower() == ".json" or re.match(r'\s*[\[{]\s*"', text):
+        words = read_json(path)
+        if not isinstance(words, list) or not all(isinstance(word, str) for word in words):
+            raise AbnError(f'{path} is not a list of labels. Expected ["fall", "sit down"].')
+    elif path.suffix.lower() in (".csv", ".tsv"):
+        words = _words_in_table(text, path)
+    else:
+        words = _words_in_lines(text, path)
+    return distinct_words(words, path)
 
 
-def label_prompt(label: str) -> str:
-    return f"a video of {label}"
+def given_labels(labels: str | os.PathLike[str] | Sequence[str]) -> list[str]:
+    """From a list, a comma-separated string or a file. What looks like a path must be one."""
+    if not isinstance(labels, str | os.PathLike):
+        return distinct_words(labels, "--labels")
+    text = os.fspath(labels)
+    is_path = text.lower().endswith(_LIST_SUFFIXES) or _LOOKS_LIKE_A_PATH.fullmatch(text) or text is not labels
+    if is_path or os.path.isfile(text):  # noqa: PTH113, as Path fails on a list that is too long for a name
+        if not os.path.exists(text):  # noqa: PTH110
+            raise UsageError(f"The labels file {text} does not exist. If that is a label, put a comma after it.")
+        words = read_words(Path(text))
+        log.info("Labels from %s: %s.", text, name_some(words))
+    else:
+        words = distinct_words(text.split(","), "--labels")
+    if len(words) == 1:
+        log.warning("%r is the only label, so every segment gets it. To search for it, use --query.", words[0])
+    return words
 
 
-def tokenize(tokenizer_json: bytes, phrases: Sequence[str]) -> np.ndarray:
+def tokenize(tokenizer_json: bytes, phrases: Sequence[str], as_labels: bool = False) -> np.ndarray:
+    """A label is put into a sentence, as CLIP knows those better, unless that would pass the limit."""
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_buffer(tokenizer_json)
@@ -56,7 +99,9 @@ def tokenize(tokenizer_json: bytes, phrases: Sequence[str]) -> np.ndarray:
     tokenizer.no_truncation()
     token_ids = np.zeros((len(phrases), LABEL_TOKENS), np.int32)
     for row, phrase in zip(token_ids, phrases, strict=True):
-        ids = tokenizer.encode(phrase).ids
+        ids = tokenizer.encode(f"a video of {phrase}" if as_labels else phrase).ids
+        if len(ids) > LABEL_TOKENS:
+            ids = tokenizer.encode(phrase).ids
         if len(ids) > LABEL_TOKENS:
             raise UsageError(f"{phrase[:60]!r} is longer than {LABEL_TOKENS - 2} tokens. Shorten it.")
         row[: len(ids)] = ids

@@ -28,20 +28,27 @@ class SetEncoder(nn.Module):
     def forward(self, tokens: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """[N, slots, width] and a 0/1 mask to [N, width], and the share of attention that each slot received."""
         slots, width = int(tokens.shape[1]), int(tokens.shape[2])
-        split = self.in_proj(tokens).reshape(-1, slots, 3, self.heads, width // self.heads)
-        query, key, value = split.permute(2, 0, 3, 1, 4).unbind(dim=0)
-        logits = query @ key.transpose(2, 3) / math.sqrt(width // self.heads)
-        weights = (logits + (mask[:, None, None] - 1) * _MASKED).softmax(dim=-1)
+        head_width = width // self.heads
+        split = self.in_proj(tokens).reshape(-1, slots, 3, self.heads, head_width)
+        query, key, value = split.permute(2, 0, 3, 1, 4).unbind(dim=0)  # each [N, heads, slots, head_width]
+        logits = query @ key.transpose(2, 3) / math.sqrt(head_width)  # [N, heads, slots, slots]
+        logits = logits + (mask[:, None, None] - 1) * _MASKED
+        weights = logits.softmax(dim=-1)
         mixed = (weights @ value).transpose(1, 2).reshape(-1, slots, width)
         tokens = self.norm1(tokens + self.dropout(self.out_proj(mixed)))
-        tokens = self.norm2(tokens + self.dropout(self.linear2(F.relu(self.linear1(tokens)))))
-        share = (mask / mask.sum(dim=1, keepdim=True).clamp(min=1))[..., None]
-        return (tokens * share).sum(dim=1), (weights.mean(dim=1) * share).sum(dim=1) * mask
+        hidden = F.relu(self.linear1(tokens))
+        tokens = self.norm2(tokens + self.dropout(self.linear2(hidden)))
+        share = (mask / mask.sum(dim=1, keepdim=True).clamp(min=1))[..., None]  # [N, slots, 1]
+        pooled = (tokens * share).sum(dim=1)
+        received = (weights.mean(dim=1) * share).sum(dim=1) * mask
+        return pooled, received
 
 
 def adaptive_mask(environment: Tensor, tokens: Tensor, mask: Tensor) -> Tensor:
     """Keeps the tokens whose softmax over norm(environment + token) reaches 1/n, and always the best one."""
     combined = environment.float()[:, None] + tokens.float()
-    shares = ((combined * combined).sum(dim=2).sqrt() + (mask - 1) * _MASKED).softmax(dim=1)
-    needed = torch.minimum(1 / mask.sum(dim=1, keepdim=True).clamp(min=1), shares.amax(dim=1, keepdim=True))
+    norms = (combined * combined).sum(dim=2).sqrt()  # [N, slots]
+    shares = (norms + (mask - 1) * _MASKED).softmax(dim=1)
+    even_share = 1 / mask.sum(dim=1, keepdim=True).clamp(min=1)
+    needed = torch.minimum(even_share, shares.amax(dim=1, keepdim=True))
     return mask * (shares >= needed).float()

@@ -6,17 +6,14 @@ With `known_scenes`, so does each snippet's familiarity: how near its sketch is 
 """
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from abn_core.config import NetworkConfig
 from abn_core.model.attention import SetEncoder, adaptive_mask
-from abn_core.model.heads.boundary.layers import FeatureLayout
-
-if TYPE_CHECKING:  # benchmarks/gpu_check.py runs this module without pydantic
-    from abn_core.config import NetworkConfig
+from abn_core.model.heads import FeatureLayout
 
 Streams = dict[str, Tensor]
 
@@ -63,19 +60,18 @@ class Fusion(nn.Module):
     vocabulary: Tensor
     scenes: Tensor
 
-    def __init__(self, network: "NetworkConfig") -> None:
+    def __init__(self, network: NetworkConfig) -> None:
         super().__init__()
         self.config, self.inputs, self.stream_names = network.fusion, network.inputs, network.stream_names
         config = network.fusion
         widths = {"environment": self.inputs.environment, "agents": self.inputs.agents}
         widths = {name: width for name, width in widths.items() if name in self.stream_names}
         self.standardisers = nn.ModuleDict()
-        if config.sketch_width if config else network.boundary.kind == "context":
+        sketch_width = config.sketch_width if config else 0
+        if sketch_width or (config is None and network.head.standardises_input):
             for name, width in widths.items():
-                self.standardisers[name] = each = Standardiser(
-                    width, self.inputs.motion, config.sketch_width if config else 0
-                )
-                widths[name] = each.output_width
+                self.standardisers[name] = standardiser = Standardiser(width, self.inputs.motion, sketch_width)
+                widths[name] = standardiser.output_width
         if config is None:
             everything = slice(0, widths["environment"])
             self.layout = FeatureLayout(everything.stop, everything, (everything,))
@@ -91,8 +87,10 @@ class Fusion(nn.Module):
             {name: nn.Linear(each, width) if config.projected_width else nn.Identity() for name, each in widths.items()}
         )
         self.sets = [name for name in ("agents", "objects") if name in widths]
-        self.seen = ["environment"] * config.environment + ["agents"] * config.agents
-        encoded = self.sets + ["interaction"] * (config.environment + len(self.sets) > 1)
+        self.seen = [name for name in ("environment", "agents") if getattr(config, name)]
+        encoded: list[str] = list(self.sets)
+        if len({*self.seen, *self.sets}) > 1:
+            encoded.append("interaction")
         self.encoders = nn.ModuleDict(
             {name: SetEncoder(width, config.feedforward_width, config.heads) for name in encoded}
         )
@@ -136,16 +134,19 @@ class Fusion(nn.Module):
         config = self.config
         if config is None:
             return {"feature": prepared["environment"]}
-        prepared = prepared | (self._objects(prepared["embedding"]) if "embedding" in prepared else {})
+        if "embedding" in prepared:
+            prepared = prepared | self._objects(prepared["embedding"])
         tokens = {name: projection(prepared[name]) for name, projection in self.projections.items()}
-        parts, outputs = [tokens["environment"]] if config.environment else [], Streams()
+        parts = [tokens["environment"]] if config.environment else []  # each [N, width]
+        outputs = Streams()
         for name in self.sets:
-            mask = (prepared[f"{name.removesuffix('s')}_scores"] > 0).float()
+            mask = (prepared[f"{name.removesuffix('s')}_scores"] > 0).float()  # [N, slots]
             if config.attention == "adaptive":
                 mask = adaptive_mask(tokens["environment"], tokens[name], mask)
             pooled, received = self.encoders[name](tokens[name], mask)
             parts.append(pooled)
-            outputs |= {"attention": received} if name == "agents" else {}
+            if name == "agents":
+                outputs["attention"] = received
         fused = parts[0]
         if len(parts) > 1:
             stacked = torch.stack(parts, dim=1)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from abn_core.config import ModelConfig, NetworkConfig, merged
+from abn_core.config import ModelConfig, NetworkConfig
 from abn_core.errors import AbnError, UsageError
 from abn_core.formats.checkpoint import refuse_existing_model
 from abn_core.model.extractors.text import embed_vocabulary
@@ -15,6 +15,7 @@ from abn_core.model.network import Network, save_checkpoint
 from abn_core.model.weights import load_every_key, read_weights_file
 from abn_core.presets import Recipe, load_recipe
 from abn_core.support.console import log
+from abn_core.support.settings import merged
 
 _RENAMES = {
     r"x_1d_b\.": "boundary.trunk.base.",

@@ -1,42 +1,61 @@
 """Loads the PyTorch module of every stage. Each takes and returns tensors named as `abn_core.stages` declares."""
 
-from dataclasses import dataclass
+from pkgutil import resolve_name
 
 import torch
 from torch import Tensor, nn
 
 from abn_core.config import ExtractorConfig, ModelConfig
 from abn_core.errors import AbnError
-from abn_core.model.extractors.backbone import Backbone
-from abn_core.model.extractors.detr import load_detector
+from abn_core.model.extractors.backbone import BackboneStage
+from abn_core.model.extractors.motion import MOTION_CHANNELS, motion_map
 from abn_core.model.extractors.text import TextEncoder
 from abn_core.model.network import Network
 from abn_core.model.pooling import pool_agents, select_agents
-from abn_core.stages import Arrays, MeasuredWidths, StageSpec, declare_stages
+from abn_core.model.tensors import in_groups, repeated
+from abn_core.parts import DETECTORS
+from abn_core.stages import PRETRAINED_STAGES, Arrays, MeasuredWidths, StageSpec, declare_stages, frame_shapes
 
 
 class FusionStage(nn.Module):
-    """Pools the environment and the agents from the map, then fuses them when there is a trained network."""
+    """Measures motion, pools the environment and the agents, then fuses them when there is a trained network."""
 
     def __init__(self, extractor: ExtractorConfig | None, network: Network | None) -> None:
         super().__init__()
         self.extractor, self.fusion = extractor, network.fusion if network else None
 
+    def _pooled(self, extractor: ExtractorConfig, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        """One row a snippet. A map that several snippets share is pooled once."""
+        group, maps = extractor.group_snippets, [inputs["feature_map"]]  # each [batch, passes, channels, cells, cells]
+        if extractor.has_motion_frames:
+            pictures = inputs["motion_frames"].float() / 255
+            first, last = pictures[:, :group].flatten(0, 1), pictures[:, -group:].flatten(0, 1)
+            maps.append(in_groups(motion_map(first, last, int(maps[0].shape[-1])), group))
+        selected = extractor.detector and select_agents(inputs["boxes"], inputs["box_scores"], extractor.detector)
+        environments, agents = [], []
+        for each in maps:
+            passes, rows = int(each.shape[1]), each.flatten(0, 1)
+            environments.append(repeated(rows.mean(dim=(2, 3)), group // passes))
+            if selected:
+                boxes, scores = (repeated(tensor, passes) for tensor in selected)
+                agents.append(repeated(pool_agents(rows, boxes, scores), group // passes))
+        streams = {"environment": torch.cat(environments, dim=-1)}
+        if selected:
+            streams["agents"] = torch.cat(agents, dim=-1)
+            streams["agent_boxes"], streams["agent_scores"] = (repeated(tensor, group) for tensor in selected)
+        if "embedding" in inputs:
+            embedding = inputs["embedding"]
+            streams["embedding"] = repeated(embedding.flatten(0, 1), group // int(embedding.shape[1]))
+        return streams
+
     def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
         if self.extractor is None:
             assert self.fusion is not None
             return self.fusion(inputs)
-        group, feature_map = self.extractor.group_snippets, inputs["feature_map"].flatten(0, 1)
-        streams = {"environment": feature_map.mean(dim=(2, 3))}
-        if self.extractor.detector:
-            selected = select_agents(inputs["boxes"], inputs["box_scores"], self.extractor.detector)
-            boxes, scores = (torch.stack([each] * group, dim=1).flatten(0, 1) for each in selected)
-            streams |= {"agents": pool_agents(feature_map, boxes, scores), "agent_boxes": boxes, "agent_scores": scores}
-        if "embedding" in inputs:
-            streams["embedding"] = inputs["embedding"].flatten(0, 1)
+        streams = self._pooled(self.extractor, inputs)
         if self.fusion is not None:
             streams |= self.fusion(streams)
-        return {name: value.reshape(-1, group, *map(int, value.shape[1:])) for name, value in streams.items()}
+        return {name: in_groups(value, self.extractor.group_snippets) for name, value in streams.items()}
 
 
 class Stage(nn.Module):
@@ -57,43 +76,39 @@ class Stage(nn.Module):
         return {tensor.name: value.numpy() for tensor, value in zip(self.spec.outputs, outputs, strict=True)}
 
     def to_mixed_precision(self) -> None:
-        """Halves the pretrained weights. Pixels, flow, boxes, fusion and the boundary network stay in fp32."""
-        if self.spec.name in HALVED_STAGES:
+        """Halves the pretrained weights. Pixels, flow, boxes, fusion and the head stay in fp32."""
+        if self.spec.name in PRETRAINED_STAGES:
             self.half()
 
 
-HALVED_STAGES = ("detector", "backbone", "text")
-
-
-@dataclass(frozen=True)
-class _Loaded:
-    modules: dict[str, nn.Module]
-    widths: dict[str, int]
-
-
 @torch.no_grad()
-def _load_extractor(extractor: ExtractorConfig) -> _Loaded:
-    backbone, side = Backbone(extractor).eval(), extractor.backbone.frame_pixels
-    probe = backbone(torch.zeros(1, 1, extractor.sampling.frames, side, side, 3, dtype=torch.uint8))
-    modules: dict[str, nn.Module] = {"backbone": backbone}
-    widths = {"map_channels": probe["feature_map"].shape[2], "map_cells": probe["feature_map"].shape[3]}
-    if "embedding" in probe:
-        widths["embedding"] = probe["embedding"].shape[2]
+def _load_extractor(extractor: ExtractorConfig) -> tuple[dict[str, nn.Module], dict[str, int]]:
+    """Its modules, and the widths that they give for black frames."""
+    blank = {name: torch.zeros(1, *shape, dtype=torch.uint8) for name, shape in frame_shapes(extractor).items()}
+    modules: dict[str, nn.Module] = {"backbone": BackboneStage(extractor).eval()}
+    blank |= modules["backbone"](blank["frames"])
+    _, _, channels, cells, _ = blank["feature_map"].shape
+    motion_channels = MOTION_CHANNELS if extractor.has_motion_frames else 0
+    widths = {"map_channels": channels, "map_cells": cells, "environment": channels + motion_channels}
+    if "embedding" in blank:
+        widths["embedding"] = blank["embedding"].shape[2]
     if config := extractor.detector:
-        modules["detector"] = detector = load_detector(config).eval()
-        frame = torch.zeros(1, config.height_pixels, config.width_pixels, 3, dtype=torch.uint8)
-        widths["candidate_boxes"] = detector(frame)["boxes"].shape[1]
-    return _Loaded(modules, widths)
+        modules["detector"] = detector = resolve_name(DETECTORS[config.kind].location)(extractor).eval()
+        if config.reads_map:
+            detector.check_backbone(blank["feature_map"][0, 0])
+        found = detector(blank["feature_map" if config.reads_map else "detector_frame"])
+        widths["candidate_boxes"] = found["boxes"].shape[1]
+    return modules, widths
 
 
 def load_stages(config: ModelConfig, network: Network | None) -> dict[str, Stage]:
-    loaded = _load_extractor(config.extractor) if config.extractor else _Loaded({}, {})
-    modules, widths = loaded.modules | {"fusion": FusionStage(config.extractor, network)}, loaded.widths
+    modules, widths = _load_extractor(config.extractor) if config.extractor else ({}, {})
+    modules["fusion"] = FusionStage(config.extractor, network)
     if network:
         expected = network.config.inputs.environment
-        if widths.get("map_channels", expected) != expected:
+        if widths.get("environment", expected) != expected:
             raise AbnError(
-                f"The backbone gives {widths['map_channels']}-d features and the network was trained on "
+                f"The backbone gives {widths['environment']}-d features and the network was trained on "
                 f"{expected}-d ones. Use the backbone that its features came from."
             )
         modules["boundary"], widths["feature"] = network.boundary, network.fusion.layout.width

@@ -1,4 +1,4 @@
-"""Loading published weights, and the preprocessing that all of them share."""
+"""Loads published and stored weights, without running code from them."""
 
 import pickle
 from collections.abc import Mapping
@@ -12,19 +12,8 @@ from torch import Tensor, nn
 
 from abn_core.config import Pretrained
 from abn_core.errors import AbnError, first_line, name_some
-from abn_core.model.tensors import constant
 from abn_core.support.cache_folder import cache_directory
 from abn_core.support.digests import digest
-
-IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-
-
-def normalised(images: Tensor, mean: tuple[float, ...], std: tuple[float, ...], like: nn.Module) -> Tensor:
-    """[N, H, W, 3] grey levels to [N, 3, H, W], in the precision of the network that reads them."""
-    scale = constant(tuple(1 / (255 * each) for each in std), images.device)
-    shift = constant(tuple(centre / each for centre, each in zip(mean, std, strict=True)), images.device)
-    pixels = images.float().permute(0, 3, 1, 2) * scale.view(3, 1, 1) - shift.view(3, 1, 1)
-    return pixels.to(next(like.parameters()).dtype)
 
 
 def from_hub(model_class: Any, source: Pretrained) -> Any:

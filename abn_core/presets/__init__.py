@@ -2,13 +2,14 @@
 
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
-from abn_core.config import ExtractorConfig, ModelConfig, Positive, Settings, merged
+from abn_core.config import ExtractorConfig, ModelConfig, Positive
 from abn_core.errors import AbnError, UsageError
 from abn_core.limits import MAX_SETTINGS_FILE_BYTES
+from abn_core.support.settings import Settings, merged
 from abn_core.support.text_files import read_text
 
 _FOLDER = Path(__file__).parent
@@ -16,24 +17,24 @@ _MAX_BASES = 8
 
 
 class TrainingConfig(Settings):
-    epochs: Annotated[int, Field(ge=1)] = 10
-    batch_windows: Annotated[int, Field(ge=1, le=4096)] = 16
-    learning_rate: Positive = 1e-3
-    weight_decay: Annotated[float, Field(ge=0)] = 0.0
-    schedule: Literal["constant", "cosine"] = "constant"
-    average_weights: bool = False
-    stretch: Annotated[float, Field(ge=1, le=4)] = 1.0  # above 1, windows shift and stretch by up to this factor
-    channel_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0  # of standardised features, for a whole window
-    rebalance_videos: bool = False  # the ABN paper's augmentation
-    validation_share: Annotated[float, Field(gt=0, lt=1)] = 0.15
-    seed: Annotated[int, Field(ge=0)] = 0
+    epochs: int = Field(10, ge=1, description="Passes over the training windows")
+    batch_windows: int = Field(16, ge=1, le=4096, description="Windows in a batch, over all processes")
+    learning_rate: Positive = Field(1e-3, description="Of AdamW")
+    weight_decay: float = Field(0.0, ge=0, description="Of AdamW")
+    schedule: Literal["constant", "cosine"] = Field("constant", description="`cosine` also warms up")
+    average_weights: bool = Field(False, description="Validates and saves a moving average of the weights")
+    stretch: float = Field(1.0, ge=1, le=4, description="Above 1, windows shift and stretch by up to this factor")
+    channel_dropout: float = Field(0.0, ge=0, lt=1, description="Of standardised features, for a whole window")
+    rebalance_videos: bool = Field(False, description="Drops videos that are all action, and repeats short actions")
+    validation_share: float = Field(0.15, gt=0, lt=1, description="Of the videos, held out if none is for validation")
+    seed: int = Field(0, ge=0, description="For the weights and the order of windows")
 
 
 class Recipe(Settings):
     """The network's sections stay plain tables until the features have been seen."""
 
-    auto: bool = False
-    vocabulary: str | None = None  # a file of object words
+    auto: bool = Field(False, description="Sizes the time axis, the head and the epochs from the data")
+    vocabulary: str | None = Field(None, description="A file of object words; the shipped list has about 290")
     extractor: ExtractorConfig | None = None
     fusion: dict[str, Any] | None = None
     boundary: dict[str, Any] = {}

@@ -1,34 +1,43 @@
 """Speed profiles: the same trained weights, with more or less work spent on each second of video."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any
 
 from abn_core.config import ModelConfig
 
-ProfileName = Literal["fast", "default", "accurate"]
+_MAX_GROUP_SNIPPETS = 64
 
 
 @dataclass(frozen=True)
 class Profile:
-    detection_interval_scale: float = 1.0
+    group_seconds_scale: float = 1.0  # of the time between passes of the detector, and of a backbone that skips
     detector_size_scale: float = 1.0
-    int8: bool = False
+    thins_snippets: bool = False  # where snippets overlap, keeps only those that meet end to end
     still_threshold: float = 0.0
 
     def applied_to(self, config: ModelConfig) -> ModelConfig:
-        detector = config.extractor.detector if config.extractor else None
-        if detector is None:
+        extractor = config.extractor
+        if extractor is None or self == Profile():
             return config
-        changes = {
-            "every_snippets": min(64, max(1, round(detector.every_snippets * self.detection_interval_scale))),
-            "height_pixels": max(32, round(detector.height_pixels * self.detector_size_scale)),
-            "width_pixels": max(32, round(detector.width_pixels * self.detector_size_scale)),
+        thinning = round(extractor.sampling.span_snippets) if self.thins_snippets and extractor.has_motion_frames else 1
+        group = round(extractor.group_snippets * self.group_seconds_scale / thinning)
+        group = min(_MAX_GROUP_SNIPPETS, max(2 if extractor.has_key_frames else 1, group))
+        changes: dict[str, Any] = {
+            "sampling": {"snippets_per_second": extractor.sampling.snippets_per_second / thinning}
         }
-        return config.changed(extractor={"detector": changes})
+        if extractor.has_key_frames:
+            changes["backbone"] = {"every_snippets": group}
+        if detector := extractor.detector:
+            changes["detector"] = {
+                "every_snippets": group,
+                "height_pixels": max(32, round(detector.height_pixels * self.detector_size_scale)),
+                "width_pixels": max(32, round(detector.width_pixels * self.detector_size_scale)),
+            }
+        return config.changed(extractor=changes)
 
 
 PROFILES: dict[str, Profile] = {
-    "fast": Profile(detection_interval_scale=2, detector_size_scale=0.8, int8=True, still_threshold=3.0),
+    "fast": Profile(group_seconds_scale=4, detector_size_scale=0.8, thins_snippets=True, still_threshold=3.0),
     "default": Profile(),
-    "accurate": Profile(detection_interval_scale=0.4, detector_size_scale=1.2),
+    "accurate": Profile(group_seconds_scale=0.4, detector_size_scale=1.2),
 }

@@ -2,43 +2,31 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
 from abn_core.config import NetworkConfig
-from abn_core.proposals.candidates import Candidates, SuppressionPool
-from abn_core.proposals.coverage import CoveragePool
+from abn_core.proposals.candidates import Candidates
+from abn_core.proposals.pools import Weigher
+from abn_core.proposals.suppression import Quota
 from abn_core.proposals.windows import Timeline, Window, plan_windows
-from abn_core.stages import BOUNDARY_BATCH, Arrays
+from abn_core.stages import Arrays, batch_windows
 
 BoundaryFunction = Callable[[Arrays], Arrays]
 
 
-class Pool(Protocol):
-    """Gathers the maps of a video's windows, and chooses among all that they offer."""
-
-    def add(self, maps: Arrays, window: Window, duration_seconds: float) -> None: ...
-
-    def forget_before(self, seconds: float) -> None:
-        """Lets go of segments with an earlier middle."""
-
-    def best(self) -> Candidates:
-        """Best first. The first is returned even if it is under the pool's `min_score`."""
-
-
-def new_pool(network: NetworkConfig, top_k: int, min_score: float) -> Pool:
-    if network.decoding.suppression == "coverage":
-        return CoveragePool(network.decoding, network.boundary.max_duration_steps, top_k, min_score)
-    return SuppressionPool(network.decoding, top_k, min_score)
-
-
 def window_maps(
-    boundary: BoundaryFunction, features: np.ndarray, timeline: Timeline, windows: Sequence[Window], dropped: int = 0
+    boundary: BoundaryFunction,
+    network: NetworkConfig,
+    features: np.ndarray,
+    timeline: Timeline,
+    windows: Sequence[Window],
+    dropped: int = 0,
 ) -> Iterator[tuple[Window, Arrays]]:
-    """Runs the boundary network on each window. `features` lacks the first `dropped` snippets of a live source."""
-    for at in range(0, len(windows), BOUNDARY_BATCH):
-        batch = windows[at : at + BOUNDARY_BATCH]
+    """Runs the head on each window. `features` lacks the first `dropped` snippets of a live source."""
+    size = batch_windows(network)
+    for at in range(0, len(windows), size):
+        batch = windows[at : at + size]
         resampled = [  # not `@`: the BLAS threads would go on spinning on the cores that the network needs next
             np.einsum("sn,nf->sf", weights, features[rows.start - dropped : rows.stop - dropped])
             for rows, weights in map(timeline.resampling, batch)
@@ -63,16 +51,16 @@ def propose(
     features: np.ndarray,
     timeline: Timeline,
     network: NetworkConfig,
-    top_k: int,
-    min_score: float = 0.0,
+    quota: Quota,
+    weigh: Weigher | None = None,
 ) -> tuple[Candidates, BoundaryCurves]:
-    """The best proposal is returned even if it is under `min_score`."""
-    windows, pool, curves = plan_windows(timeline.duration_seconds, network), new_pool(network, top_k, min_score), []
-    for window, maps in window_maps(boundary, features, timeline, windows):
+    head, windows = network.head, plan_windows(timeline.duration_seconds, network)
+    pool, curves = head.new_pool(quota, weigh), []
+    for window, maps in window_maps(boundary, network, features, timeline, windows):
         pool.add(maps, window, timeline.duration_seconds)
         if window.step_seconds == windows[0].step_seconds:
             seconds = window.start_seconds + (np.arange(window.steps) + 0.5) * window.step_seconds
             low, high = window.owned_seconds
             owned = (low <= seconds) & (seconds < min(high, timeline.duration_seconds))
-            curves.append(np.stack([seconds, maps["start"], maps["end"]])[:, owned])
+            curves.append(np.stack([seconds, *head.boundary_curves(maps)])[:, owned])
     return pool.best(), BoundaryCurves(*np.concatenate(curves, axis=1))

@@ -12,6 +12,7 @@ import numpy as np
 
 from abn_core.config import NetworkConfig
 
+MIN_ACTION_STEPS = 1.0  # no proposal is shorter than a step
 _LEVEL_OVERLAP = 0.75  # a level starts a little below the longest segment that the finer one always holds
 
 
@@ -24,6 +25,7 @@ class Window:
     owned_seconds: tuple[float, float] = (-math.inf, math.inf)
     min_length_seconds: float = 0.0
     video_seconds: float = 0.0  # counted up to the longest window, so that a live source knows it in time
+    max_length_seconds: float = math.inf
 
     @property
     def time_scale(self) -> tuple[float, float]:
@@ -56,6 +58,7 @@ class Window:
         middles = segments.sum(axis=1) / 2 + 1e-6
         is_owned = (self.owned_seconds[0] <= middles) & (middles < self.owned_seconds[1])
         is_owned &= (last - first) * self.step_seconds >= self.min_length_seconds - 1e-6
+        is_owned &= segments[:, 1] - segments[:, 0] <= self.max_length_seconds + 1e-6
         return segments, is_inside, is_inside & is_owned
 
 
@@ -70,19 +73,23 @@ def _sliding(first: Window, duration_seconds: float) -> Iterator[Window]:
 def plan_levels(duration_seconds: float, network: NetworkConfig) -> list[Iterator[Window]]:
     """Each level's windows, finest first. With a longest window set, the duration may be infinite."""
     axis, steps = network.time_axis, network.boundary.window_steps
+    longest_segment = axis.max_segment_seconds or math.inf
+    window = Window(0, axis.step_seconds, steps, max_length_seconds=longest_segment)
     if axis.kind == "windows":
-        return [_sliding(Window(0, axis.step_seconds, steps), duration_seconds)]
-    levels, step_seconds, min_length = [], axis.step_seconds, 0.0
-    longest = max(axis.max_window_seconds or math.inf, steps * step_seconds) + 1e-6
-    while axis.kind == "pyramid" and steps * step_seconds < min(duration_seconds - 1e-6, longest):
-        first = Window(
-            0, step_seconds, steps, min_length_seconds=min_length, video_seconds=min(duration_seconds, longest)
-        )
-        levels.append(_sliding(first, duration_seconds))
-        min_length = _LEVEL_OVERLAP * min(network.boundary.max_duration_steps, steps / 2) * step_seconds
-        step_seconds *= axis.level_ratio
-    if axis.kind == "rescaled" or duration_seconds <= longest:
-        levels.append(iter([Window(0, duration_seconds / steps, steps, min_length_seconds=min_length)]))
+        return [_sliding(window, duration_seconds)]
+    if axis.kind == "rescaled":  # past the longest segment, each stretch of that length counts as a video
+        return [
+            _sliding(replace(window, step_seconds=min(duration_seconds, longest_segment) / steps), duration_seconds)
+        ]
+    levels = []
+    longest = max(axis.max_window_seconds or math.inf, window.end_seconds) + 1e-6
+    while window.end_seconds < min(duration_seconds - 1e-6, longest):
+        levels.append(_sliding(replace(window, video_seconds=min(duration_seconds, longest)), duration_seconds))
+        always_held_seconds = min(network.boundary.max_duration_steps, steps / 2) * window.step_seconds
+        step_seconds = window.step_seconds * axis.level_ratio
+        window = replace(window, step_seconds=step_seconds, min_length_seconds=_LEVEL_OVERLAP * always_held_seconds)
+    if duration_seconds <= longest:
+        levels.append(iter([replace(window, step_seconds=duration_seconds / steps)]))
     return levels
 
 
@@ -98,12 +105,11 @@ class Timeline:
     snippets_per_second: float
     duration_seconds: float
 
-    def span(self, start_seconds: float, end_seconds: float) -> slice:
-        """The snippets that a segment touches; never none."""
-        first = min(max(0, math.floor(start_seconds * self.snippets_per_second + 1e-6)), self.snippets - 1)
-        return slice(
-            first, max(first + 1, min(self.snippets, math.ceil(end_seconds * self.snippets_per_second - 1e-6)))
-        )
+    def spans(self, segments: np.ndarray) -> np.ndarray:
+        """[n, 2] seconds to the range of snippets that each touches; never an empty one."""
+        first = np.floor(segments[:, 0] * self.snippets_per_second + 1e-6).clip(0, self.snippets - 1)
+        last = np.ceil(segments[:, 1] * self.snippets_per_second - 1e-6).clip(first + 1, self.snippets)
+        return np.stack([first, last], axis=1).astype(int)
 
     def resampling(self, window: Window) -> tuple[slice, np.ndarray]:
         """Snippets and [steps, snippets] weights: means when steps are long, interpolation when they are short."""

@@ -8,33 +8,46 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock
-
-from abn_core.errors import AbnError
-from abn_core.support.cache_folder import cache_directory
-from abn_core.support.digests import digest
+from abn_core.errors import DISK_FULL, AbnError
+from abn_core.support.cache_folder import lock_for
 
 _ABANDONED_SECONDS = 3600
 
 
 @contextmanager
+def naming_failures(path: Path) -> Iterator[None]:
+    """A failed write, as on a full disk, names no file, or only our scratch file. This names `path`."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in DISK_FULL or (error.errno and ".abn-" in str(error.filename)):
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        raise
+
+
+@contextmanager
 def atomic_file(path: Path) -> Iterator[Path]:
     """Yields a scratch path that becomes `path` only if the block finishes."""
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".abn-{secrets.token_hex(6)}.partial")
+    target = path.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    scratch = target.with_name(f".abn-{secrets.token_hex(6)}.partial")
     try:
-        yield scratch
-        with scratch.open("rb") as file:
-            os.fsync(file.fileno())
-        scratch.replace(path)
+        with naming_failures(path):
+            yield scratch
+            with scratch.open("rb") as file:
+                os.fsync(file.fileno())
+            scratch.replace(target)
     finally:
         scratch.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_bytes(path: Path, content: bytes) -> None:
     with atomic_file(path) as scratch:
-        scratch.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+        scratch.write_bytes(content)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode(errors="backslashreplace"))
 
 
 def _sibling(directory: Path, role: str) -> Path:
@@ -57,7 +70,7 @@ def replacing_directory(directory: Path, is_replaced: Callable[[str], bool]) -> 
         raise AbnError(f"{directory} is a mount point or holds the working folder. Give a folder inside it.")
     directory.parent.mkdir(parents=True, exist_ok=True)
     scratch, previous = _sibling(directory, "next"), _sibling(directory, "previous")
-    with FileLock(cache_directory() / "locks" / digest(str(directory))):
+    with lock_for(directory), naming_failures(directory):
         try:
             if settled(directory) == previous:
                 previous.rename(directory)

@@ -1,9 +1,13 @@
 """The cache folder, and seals that tell whether an entry in it is whole and current."""
 
 import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
+from filelock import FileLock
 
 from abn_core.support.digests import digest
 
@@ -31,3 +35,34 @@ def seal(folder: Path, key: str) -> None:
 def is_sealed(folder: Path, key: str) -> bool:
     path = folder / _SEAL_FILE
     return path.is_file() and path.read_bytes() == digest(key, tree_stamp(folder)).encode()
+
+
+def _keep_newest(folder: Path, limit_bytes: int) -> None:
+    """Removes the sealed entries of `folder` that were used longest ago, until the rest fit."""
+    total_bytes = 0
+    with suppress(FileNotFoundError):  # another process is doing the same
+        entries = sorted(folder.glob(f"*/{_SEAL_FILE}"), key=lambda path: -path.stat().st_mtime)
+        for entry in (path.parent for path in entries):
+            if total_bytes > limit_bytes:
+                shutil.rmtree(entry, ignore_errors=True)
+            else:
+                total_bytes += sum(path.stat().st_size for path in entry.rglob("*"))
+
+
+def lock_for(path: Path) -> FileLock:
+    return FileLock(cache_directory() / "locks" / digest(str(path)))
+
+
+@contextmanager
+def cache_entry(folder: Path, key: str, limit_bytes: int) -> Iterator[bool]:
+    """Yields whether `folder` is whole and made from `key`. If not, the block must make it, while others wait."""
+    folder.parent.mkdir(exist_ok=True)
+    with lock_for(folder / _SEAL_FILE):  # not the folder's own, which whatever fills it may take
+        if is_sealed(folder, key):
+            os.utime(folder / _SEAL_FILE)  # marks it as used
+            yield True
+        else:
+            shutil.rmtree(folder, ignore_errors=True)
+            yield False
+            seal(folder, key)
+            _keep_newest(folder.parent, limit_bytes)

@@ -4,11 +4,12 @@ import logging
 import os
 import signal
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import typer
 
-from abn_core.errors import AbnError, UsageError
+from abn_core.errors import DISK_FULL, AbnError, UsageError
 
 log = logging.getLogger("abn")
 
@@ -39,17 +40,26 @@ def _interrupt(*_: Any) -> None:
     raise KeyboardInterrupt
 
 
-def run_app(app: typer.Typer) -> None:
+def run_app(app: Callable[[], object]) -> None:
     log.handlers = [_StandardErrorHandler()]
     log.setLevel(logging.INFO)
     log.propagate = False
     signal.signal(signal.SIGTERM, _interrupt)  # so that a plain `kill` cleans up as Ctrl-C does
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     try:
-        app()
+        try:
+            app()
+        finally:
+            sys.stdout.flush()
     except AbnError as error:
         log.error("%s", error)
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except OSError as error:
-        log.error("%s", f"{error.filename}: {error.strerror}." if error.filename else error)
+        if error.errno in DISK_FULL:  # every file that we write is named, so an unnamed one is standard output
+            log.error(
+                "Cannot write %s: %s. Make room, and run again.", error.filename or "standard output", error.strerror
+            )
+        else:
+            log.error("%s", f"{error.filename}: {error.strerror}." if error.filename else error)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try the same write again as it exits
         sys.exit(1)

@@ -13,6 +13,11 @@ def digest(*parts: str | bytes) -> str:
     return hasher.hexdigest()[:16]
 
 
+def source_digest(*folders: Path) -> str:
+    """Of the Python files under `folders`, wherever they are installed."""
+    return digest(*(path.read_bytes() for folder in folders for path in sorted(folder.rglob("*.py"))))
+
+
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]

@@ -1,18 +1,31 @@
 """Decides whether an output may replace a file."""
 
+import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from abn_core.errors import AbnError
 
+_HEAD_BYTES = 1024
 
-def refuse_foreign_file(path: Path, signature: bytes) -> None:
-    """Lets an output replace only an empty file or one that carries `signature` near its start."""
+
+def is_of_kind(path: Path, kind: re.Pattern[bytes]) -> bool:
+    with path.open("rb") as file:
+        return bool(kind.match(file.read(_HEAD_BYTES)))
+
+
+def refuse_foreign_file(path: Path, kind: re.Pattern[bytes], inputs: Iterable[Path | None] = ()) -> None:
+    """Lets an output replace only an empty file, or an earlier one of its own `kind` that this run does not read.
+
+    `kind` must match the file from its first byte.
+    """
     if path.is_dir():
         raise AbnError(f"{path} is a folder. Give a file name.")
-    if path.exists() and not path.is_file():
+    if not path.exists():
+        return
+    if not path.is_file():
         raise AbnError(f"{path} is not a regular file. Leave out --output to write to standard output.")
-    if path.exists():
-        with path.open("rb") as file:
-            head = file.read(1024)
-        if head and signature not in head:
-            raise AbnError(f"{path} exists and ABN Serve did not write it. Remove it or choose another path.")
+    if any(each and each.exists() and path.samefile(each) for each in inputs):
+        raise AbnError(f"{path} is an input of this run. Choose another path for the output.")
+    if path.stat().st_size and not is_of_kind(path, kind):
+        raise AbnError(f"{path} exists and ABN Serve did not write it as this kind of output. Choose another path.")

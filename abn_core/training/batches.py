@@ -11,7 +11,7 @@ from torch import Tensor
 from abn_core.config import NetworkConfig
 from abn_core.errors import AbnError
 from abn_core.model.fusion import Streams
-from abn_core.model.heads.boundary.losses import NO_CLASS, window_labels
+from abn_core.model.heads import NO_CLASS, Actions, Head
 from abn_core.presets import TrainingConfig
 from abn_core.proposals.windows import Timeline, Window, plan_windows
 from abn_core.stages import Arrays
@@ -33,14 +33,12 @@ class Sample:
 SampleMaker = Callable[[np.random.Generator], Sample]
 
 
-def cut_sample(
-    streams: Streams, timeline: Timeline, window: Window, segments: np.ndarray, classes: np.ndarray, durations: int
-) -> Sample:
+def cut_sample(streams: Streams, timeline: Timeline, window: Window, actions: Actions, head: Head) -> Sample:
     rows, weights = timeline.resampling(window)
     stride = max(1, weights.shape[1] // (_MAX_SNIPPETS_PER_STEP * window.steps))
     weights = weights[:, stride // 2 :: stride]
     weights = weights / np.maximum(weights.sum(axis=1, keepdims=True), 1e-9)
-    labels = window_labels((segments - window.start_seconds) / window.step_seconds, classes, window.steps, durations)
+    labels = head.targets(actions.in_steps_of(window))
     under = {name: value[rows][stride // 2 :: stride] for name, value in streams.items()}
     return Sample(under, torch.from_numpy(weights), window.time_scale, labels)
 
@@ -90,9 +88,8 @@ def video_samples(
         segments, labels = video.actions()
         classes = np.array([class_indices.get(label, NO_CLASS) for label in labels], int)
         window = jittered(window, video.timeline.duration_seconds, training.stretch, random)
-        sample = cut_sample(
-            loader.prepared(video), video.timeline, window, segments, classes, network.boundary.max_duration_steps
-        )
+        actions = Actions(segments, classes, video.truth.ambiguous)
+        sample = cut_sample(loader.prepared(video), video.timeline, window, actions, network.head)
         return _with_channels_dropped(sample, loader.standardised_streams, training.channel_dropout)
 
     return [

@@ -1,31 +1,37 @@
 """Pairs annotated videos with their feature files, and loads the features when they are needed."""
 
-from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from cachetools import LRUCache
 
 from abn_core.config import ExtractorConfig, FeatureShape
 from abn_core.errors import AbnError, name_some
 from abn_core.formats.annotations import report_out_of_range
-from abn_core.formats.annotations.records import VideoTruth, match_names
+from abn_core.formats.annotations.records import VideoTruth
+from abn_core.formats.checkpoint import Split
 from abn_core.formats.features import FeatureSource, check_extractor, network_streams
+from abn_core.formats.outside_features import why_width_first
+from abn_core.formats.video_names import match_names
 from abn_core.model.extractors.motion import MOTION_CHANNELS
 from abn_core.model.fusion import Streams
 from abn_core.model.network import Network
 from abn_core.proposals.windows import Timeline
 from abn_core.support.console import log
+from abn_core.support.digests import digest
 
 _CACHE_BYTES = 2 << 30
 _STATISTICS_VIDEOS, _STATISTICS_ROWS_PER_VIDEO = 400, 100
 _STEADY_RATE = 0.05
+_SAMPLED_TABLES = 16
 
 
 @dataclass(frozen=True)
 class Video:
-    name: str
+    name: str  # as the annotations spell it
+    key: str  # as `extract` and `infer` do
     source: FeatureSource
     truth: VideoTruth
     timeline: Timeline
@@ -39,13 +45,15 @@ class Video:
         return segments[keep], [label for label, kept in zip(self.truth.labels, keep, strict=True) if kept]
 
 
-def open_video(name: str, source: FeatureSource, truth: VideoTruth, snippets_per_second: float | None) -> Video:
+def open_annotated(
+    name: str, key: str, source: FeatureSource, truth: VideoTruth, snippets_per_second: float | None
+) -> Video:
     streams, header = source.read(), source.header
     if header and header.damage:
         log.warning("%s; its features cover only what could be read.", header.damage)
     timeline = source.timeline(len(streams["environment"]), truth.duration_seconds, snippets_per_second)
-    widths = {key: array.shape[-1] for key, array in streams.items()}
-    return Video(name, source, truth, timeline, widths, header.extractor if header else None)
+    widths = {stream: array.shape[-1] for stream, array in streams.items()}
+    return Video(name, key, source, truth, timeline, widths, header.extractor if header else None)
 
 
 def pair_videos(truths: dict[str, VideoTruth], sources: dict[str, FeatureSource], rate: float | None) -> list[Video]:
@@ -59,7 +67,40 @@ def pair_videos(truths: dict[str, VideoTruth], sources: dict[str, FeatureSource]
         log.warning(
             "%d of %d videos have no features and are left out: %s.", len(missing), len(truths), name_some(missing, 3)
         )
-    return [open_video(name, sources[pairs[name]], truths[name], rate) for name in sorted(pairs)]
+    return [open_annotated(name, pairs[name], sources[pairs[name]], truths[name], rate) for name in sorted(pairs)]
+
+
+def action_seconds(videos: Sequence[Video]) -> np.ndarray:
+    return np.concatenate([np.diff(video.actions()[0]).ravel() for video in videos])
+
+
+def describe_split(training: Sequence[Video], validation: Sequence[Video], earlier: Split | None = None) -> Split:
+    """A fine-tuned model has also seen the videos of the `earlier` one."""
+    trained, validated = (
+        {each.key: each.timeline.duration_seconds for each in side} for side in (training, validation)
+    )
+    return Split(
+        training=(earlier.training if earlier else {}) | trained,
+        validation=validated,
+        median_action_seconds=float(np.median(action_seconds(training))),
+    )
+
+
+def features_digest(videos: Sequence[Video]) -> str:
+    """Of the values alone, so that moving or copying the files changes nothing."""
+    return digest(*(digest(array.tobytes()) for video in videos for _, array in sorted(video.source.read().items())))
+
+
+def refuse_width_first(videos: Sequence[Video]) -> None:
+    tables = [
+        video for video in videos if video.source.path.suffix.lower() in (".npy", ".csv") and not video.source.order
+    ]
+    sampled = tables[:: len(tables) // _SAMPLED_TABLES + 1]
+    if sampled and (evidence := why_width_first([video.source.read()["environment"] for video in sampled])):
+        raise AbnError(
+            f"{sampled[0].source.path} and the others look like [width, snippets]: {evidence}. "
+            "Say which they are with --feature-order width-first or time-first."
+        )
 
 
 def report_unusable_segments(videos: Sequence[Video]) -> None:
@@ -86,13 +127,18 @@ def feature_shape(videos: Sequence[Video]) -> FeatureShape:
     )
 
 
+def _cached_bytes(streams: Streams) -> int:
+    """A video larger than the whole cache still gets it to itself, or each of its windows would read it again."""
+    return min(_CACHE_BYTES, sum(value.nbytes for value in streams.values()))
+
+
 class FeatureLoader:
     """Reads a video's streams on demand, and keeps the most recent ones up to a fixed size."""
 
     def __init__(self, network: Network) -> None:
-        self._network, self._cached_bytes = network, 0
+        self._network = network
         self.standardised_streams = list(network.fusion.standardisers)
-        self._cache: OrderedDict[FeatureSource, Streams] = OrderedDict()
+        self._cache: LRUCache[FeatureSource, Streams] = LRUCache(_CACHE_BYTES, _cached_bytes)
 
     def _read(self, video: Video) -> Streams:
         arrays = network_streams(video.source, self._network.config)
@@ -113,9 +159,5 @@ class FeatureLoader:
     def prepared(self, video: Video) -> Streams:
         if video.source not in self._cache:
             raw = {name: value.to(self._network.device) for name, value in self._read(video).items()}
-            self._cache[video.source] = streams = {k: v.cpu() for k, v in self._network.fusion.prepare(raw).items()}
-            self._cached_bytes += sum(value.nbytes for value in streams.values())
-            while self._cached_bytes > _CACHE_BYTES and len(self._cache) > 1:
-                self._cached_bytes -= sum(value.nbytes for value in self._cache.popitem(last=False)[1].values())
-        self._cache.move_to_end(video.source)
+            self._cache[video.source] = {name: value.cpu() for name, value in self._network.fusion.prepare(raw).items()}
         return self._cache[video.source]

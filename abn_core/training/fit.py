@@ -11,23 +11,31 @@ import torch
 from abn_core.config import ExtractorConfig, ModelConfig
 from abn_core.errors import AbnError, UsageError, name_some
 from abn_core.formats.annotations import read_annotations
-from abn_core.formats.annotations.records import Annotations, VideoTruth, match_names
-from abn_core.formats.checkpoint import read_config
-from abn_core.formats.features import check_extractor, find_features
+from abn_core.formats.annotations.records import Annotations, VideoTruth
+from abn_core.formats.checkpoint import read_config, read_split
+from abn_core.formats.features import FeatureOrder, check_extractor, find_features
+from abn_core.formats.video_names import match_names
 from abn_core.model.extractors.text import embed_vocabulary
 from abn_core.model.network import Network, load_network
 from abn_core.presets import Recipe, TrainingConfig, load_recipe
 from abn_core.support.console import log
 from abn_core.support.digests import digest
 from abn_core.training.batches import video_samples
-from abn_core.training.corpus import FeatureLoader, Video, feature_shape, pair_videos, report_unusable_segments
+from abn_core.training.corpus import (
+    FeatureLoader,
+    Video,
+    describe_split,
+    feature_shape,
+    features_digest,
+    pair_videos,
+    refuse_width_first,
+    report_unusable_segments,
+)
 from abn_core.training.loop import Job, Trainer, epoch_steps, training_device
 from abn_core.training.predict import validation_scores
-from abn_core.training.sizing import network_config
+from abn_core.training.sizing import check_time_axis, network_config
 
 _AUTO_STEPS, _AUTO_EPOCHS = 3000, (5, 20)
-
-_FIRST_DENSITY_LOGIT = -5.0  # few of a window's cells are actions
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,8 @@ class FitOptions:
     start_from: Path | None = None
     snippets_per_second: float | None = None
     training: dict[str, Any] = field(default_factory=dict)
+    columns: str | None = None
+    feature_order: FeatureOrder | None = None
 
 
 def _validation_truths(
@@ -65,21 +75,29 @@ def _hold_out(videos: list[Video], share: float) -> tuple[list[Video], list[Vide
 
 
 def _read_videos(features: Path, annotations_path: Path, options: FitOptions) -> tuple[list[Video], list[Video]]:
-    annotations, sources = read_annotations(annotations_path), find_features(features)
+    annotations = read_annotations(annotations_path, options.columns)
+    sources = find_features(features, options.feature_order)
     if strangers := sorted(sources.keys() - set(match_names(annotations.videos, sources).values())):
         log.warning("%d feature files have no annotations and are left out: %s.", len(strangers), name_some(strangers))
-    annotations = annotations.under_class(options.under_class) if options.under_class else annotations
+    annotations = annotations.under_class(options.under_class)
     truths = annotations.subset(options.training_subset)
     videos = pair_videos(
         truths | _validation_truths(annotations, truths, options.validation_subset),
         sources,
         options.snippets_per_second,
     )
+    refuse_width_first(videos)
     report_unusable_segments(videos)
     training = [video for video in videos if video.name in truths]
     if not any(video.actions()[1] for video in training):
         raise AbnError(f"No training video in {annotations_path} has both features and a segment. Annotate some.")
     return training, [video for video in videos if video.name not in truths]
+
+
+def _served_extractor(network: Network, videos: list[Video]) -> ExtractorConfig | None:
+    """The one that made the features, less a detector that the network has no use for."""
+    extractor = videos[0].extractor
+    return extractor.changed(detector=None) if extractor and "agents" not in network.config.stream_names else extractor
 
 
 def new_network(
@@ -91,14 +109,10 @@ def new_network(
     network = Network(
         network_config(recipe, feature_shape(videos), videos, classes, 0 if vocabulary is None else len(vocabulary))
     )
-    if network.config.decoding.suppression == "coverage":
-        network.boundary.confidence.get_parameter("bias").data[1] = _FIRST_DENSITY_LOGIT
     if vocabulary is not None:
         network.fusion.vocabulary.copy_(vocabulary)
-    if extractor and "agents" not in network.config.stream_names:
-        extractor = extractor.changed(detector=None)
     FeatureLoader(network).fit_standardisers(videos)
-    return network, extractor
+    return network, _served_extractor(network, videos)
 
 
 def _fine_tuned_network(
@@ -111,7 +125,7 @@ def _fine_tuned_network(
     keeps_classes = classes == source.config.classes
     weights = {key: value for key, value in source.state_dict().items() if keeps_classes or "classifier" not in key}
     network.load_state_dict(weights, strict=False)
-    return network, extractor
+    return network, _served_extractor(network, videos)
 
 
 def fit(features: Path, annotations: Path, output: Path, options: FitOptions) -> None:
@@ -129,6 +143,7 @@ def fit(features: Path, annotations: Path, output: Path, options: FitOptions) ->
         network, extractor = _fine_tuned_network(options.start_from, videos, classes)
     else:
         network, extractor = new_network(recipe, videos, classes)
+    check_time_axis(network.config, videos)
     loader, config = FeatureLoader(network), ModelConfig(extractor=extractor, network=network.config)
     samples = video_samples(videos, loader, network.config, training)
     if recipe.auto and "epochs" not in recipe.training | options.training:
@@ -146,6 +161,10 @@ def fit(features: Path, annotations: Path, output: Path, options: FitOptions) ->
     ]
     identity = digest(config.model_dump_json(), training.model_dump_json(), str(options.start_from), *data)
     validate = partial(validation_scores, loader=loader, videos=validation) if validation else None
+    split = describe_split(videos, validation, read_split(options.start_from) if options.start_from else None)
+    job = Job(
+        network, config, training, samples, validate, identity, features_digest(videos + validation), split, output
+    )
     with training_device() as device:
-        Trainer(Job(network, config, training, samples, validate, identity, output), device).run()
+        Trainer(job, device).run()
     log.info("The best epoch is in %s.", output)

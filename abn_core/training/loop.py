@@ -1,13 +1,15 @@
 """The training loop: seeded, resumable, and the same on one process or several."""
 
-import copy
+import io
 import math
 import os
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +18,21 @@ import torch
 import torch.distributed as distributed
 from rich.console import Console
 from rich.progress import Progress
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR
+from torch.optim.swa_utils import AveragedModel
+from torch.utils.checkpoint import checkpoint
 
 from abn_core.config import ModelConfig
 from abn_core.errors import AbnError
-from abn_core.formats.checkpoint import refuse_existing_model
-from abn_core.model.heads.boundary.losses import losses
+from abn_core.formats.checkpoint import SPLIT_FILE, Split, refuse_existing_model
 from abn_core.model.network import Network, save_checkpoint
 from abn_core.model.weights import read_weights_file
 from abn_core.presets import TrainingConfig
-from abn_core.support.atomic import atomic_file
+from abn_core.support.atomic import write_bytes, write_text
 from abn_core.support.console import log
 from abn_core.training.batches import Batch, SampleMaker, collate
 
@@ -43,7 +50,9 @@ class Job:
     training: TrainingConfig
     samples: Sequence[SampleMaker]
     validate: Callable[[Network], dict[str, float]] | None  # "AUC" picks the best epoch; without it the last wins
-    identity: str  # of the data and the settings, so that only the same run is resumed
+    identity: str  # of the annotations and the settings, so that only the same run is resumed
+    features_digest: str  # and on the same features
+    split: Split
     output: Path
 
 
@@ -73,9 +82,37 @@ class _Losses(nn.Module):
         self.network = network
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        fused = self.network.fusion.fuse(batch.streams)["feature"].split([each.shape[1] for each in batch.resamplings])
-        features = torch.stack([weights @ rows for weights, rows in zip(batch.resamplings, fused, strict=True)])
-        return losses(self.network.boundary.logits(features, batch.time_scale), batch.labels, self.network.config)
+        head, module = self.network.config.head, self.network.boundary
+        fused = self.network.fusion.fuse(batch.streams)["feature"]  # [all snippets, width]
+        windows = fused.split([weights.shape[1] for weights in batch.resamplings])
+        features = torch.stack([weights @ rows for weights, rows in zip(batch.resamplings, windows, strict=True)])
+        size = head.windows_in_memory
+        if len(features) <= size:
+            return head.losses(module.logits(features, batch.time_scale), batch.labels)
+        # Large windows pass a few at a time, and again in the backward pass, so the loss is still the whole batch's.
+        parts = zip(features.split(size), batch.time_scale.split(size), strict=True)
+        logits = [checkpoint(module.logits, *part, use_reentrant=False) for part in parts]
+        return head.losses({name: torch.cat([each[name] for each in logits]) for name in logits[0]}, batch.labels)
+
+
+def _rate_share(schedule: str, total_steps: int, step: int) -> float:
+    if schedule == "constant":
+        return 1.0
+    warmed_up = min(1, (step + 1) / (_WARM_UP_SHARE * total_steps))
+    return warmed_up * (1 + math.cos(math.pi * step / total_steps)) / 2
+
+
+def _average(total_steps: int, averaged: Tensor, current: Tensor, step: Tensor | int) -> Tensor:
+    """Forgets quickly at first, while the weights are still poor."""
+    return averaged.lerp(current, 1 / max(1, min(_AVERAGED_SHARE * total_steps, int(step) / 4)))
+
+
+def _log_for_tensorboard(folder: Path, epoch: int, scalars: dict[str, float]) -> None:
+    """Not through SummaryWriter, whose thread meets a full disk with a traceback."""
+    values = [Summary.Value(tag=name, simple_value=value) for name, value in scalars.items()]
+    event, content = Event(wall_time=time.time(), step=epoch, summary=Summary(value=values)), io.BytesIO()
+    RecordWriter(content).write(event.SerializeToString())
+    write_bytes(folder / f"events.out.tfevents.{int(event.wall_time)}.epoch{epoch:06}", content.getvalue())
 
 
 class Trainer:
@@ -88,13 +125,17 @@ class Trainer:
                 f"A batch of {training.batch_windows} cannot feed {self.processes} processes. Raise batch_windows."
             )
         self.network = job.network.to(device)
-        self.averaged = copy.deepcopy(self.network) if training.average_weights else self.network
+        self.steps = epoch_steps(len(job.samples), training)
+        self.total_steps = self.steps * training.epochs
+        self.average = None
+        if training.average_weights:
+            self.average = AveragedModel(self.network, avg_fn=partial(_average, self.total_steps))
+        self.averaged: Any = self.average.module if self.average else self.network
         self.losses: nn.Module = _Losses(self.network)
         if is_shared:
             self.losses = nn.parallel.DistributedDataParallel(self.losses, broadcast_buffers=False)
         self.optimizer = torch.optim.AdamW(self.network.parameters(), weight_decay=training.weight_decay, fused=True)
         self.scaler = torch.amp.GradScaler(enabled=device.type == "cuda")
-        self.steps = epoch_steps(len(job.samples), training)
         self.finished_epochs, self.best_score = 0, -math.inf
 
     def _parts(self) -> dict[str, Any]:
@@ -108,6 +149,10 @@ class Trainer:
         state = read_weights_file(path)
         if state.get("identity") != self.job.identity:
             raise AbnError(f"{self.job.output} holds a run with other data or settings. Choose another --output.")
+        if "features" not in state:
+            log.warning("%s does not record its features. If they changed, choose another --output.", self.job.output)
+        elif state["features"] != self.job.features_digest:
+            raise AbnError(f"The features changed since the run in {self.job.output} began. Choose another --output.")
         for name, part in self._parts().items():
             part.load_state_dict(state[name])
         self.finished_epochs, self.best_score = state["finished_epochs"], state["best_score"]
@@ -116,8 +161,18 @@ class Trainer:
     def _save_state(self) -> None:
         state = {name: part.state_dict() for name, part in self._parts().items()}
         state |= {"identity": self.job.identity, "finished_epochs": self.finished_epochs, "best_score": self.best_score}
-        with atomic_file(self.job.output / STATE_FILE) as scratch:
-            torch.save(state, scratch)
+        content = io.BytesIO()  # torch's own writer turns a full disk into an error without a cause
+        torch.save(state | {"features": self.job.features_digest}, content)
+        write_bytes(self.job.output / STATE_FILE, content.getvalue())
+
+    def _start_schedules(self) -> None:
+        """Both follow from the step, so neither is stored."""
+        training, step = self.job.training, self.finished_epochs * self.steps
+        self.optimizer.param_groups[0]["initial_lr"] = training.learning_rate
+        share = partial(_rate_share, training.schedule, self.total_steps)
+        self.schedule = LambdaLR(self.optimizer, share, last_epoch=step - 1)
+        if self.average:
+            self.average.n_averaged.fill_(step)
 
     def _batches(self, epoch: int) -> Iterator[Batch]:
         """All randomness follows from the seed and the epoch, which is what makes resuming exact."""
@@ -128,14 +183,7 @@ class Trainer:
         for indices in np.resize(order, (self.steps, training.batch_windows)):
             yield collate([samples[index](random) for index in indices[self.rank :: self.processes]], self.device)
 
-    def _step(self, batch: Batch, step: int) -> dict[str, float]:
-        training = self.job.training
-        total_steps, rate = self.steps * training.epochs, training.learning_rate
-        if training.schedule == "cosine":
-            rate *= (
-                min(1, (step + 1) / (_WARM_UP_SHARE * total_steps)) * (1 + math.cos(math.pi * step / total_steps)) / 2
-            )
-        self.optimizer.param_groups[0]["lr"] = rate
+    def _step(self, batch: Batch) -> dict[str, float]:
         with torch.autocast(self.device.type, torch.float16, enabled=self.device.type == "cuda"):
             terms = self.losses(batch)
         self.optimizer.zero_grad()
@@ -144,11 +192,9 @@ class Trainer:
         nn.utils.clip_grad_norm_(self.network.parameters(), _MAX_GRADIENT_NORM)
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        if self.averaged is not self.network:
-            with torch.no_grad():
-                weight = 1 / max(1, min(_AVERAGED_SHARE * total_steps, step / 4))
-                for average, current in zip(self.averaged.parameters(), self.network.parameters(), strict=True):
-                    average.lerp_(current, weight)
+        self.schedule.step()
+        if self.average:
+            self.average.update_parameters(self.network)
         return {name: value.item() for name, value in terms.items()}
 
     def _train_epoch(self, epoch: int) -> dict[str, float]:
@@ -157,8 +203,8 @@ class Trainer:
         console = Console(stderr=True)
         with Progress(console=console, transient=True, disable=self.rank > 0 or not console.is_terminal) as progress:
             task = progress.add_task("", total=self.steps)
-            for step, batch in enumerate(self._batches(epoch), start=epoch * self.steps):
-                terms = self._step(batch, step)
+            for batch in self._batches(epoch):
+                terms = self._step(batch)
                 if not math.isfinite(loss := sum(terms.values())):
                     raise AbnError(f"The loss became {loss} in epoch {epoch + 1}. Lower training.learning_rate.")
                 for name, value in terms.items():
@@ -167,27 +213,26 @@ class Trainer:
         return means
 
     def _finish_epoch(self, terms: dict[str, float]) -> None:
-        from torch.utils.tensorboard import SummaryWriter
-
         job = self.job
         recall = job.validate(self.averaged.eval()) if job.validate else {}
         if is_best := (score := recall.get("AUC", self.finished_epochs)) > self.best_score:
             self.best_score = score
             save_checkpoint(self.averaged, job.config, job.output)
         self._save_state()
-        with SummaryWriter(str(job.output / "tensorboard")) as writer:
-            for group, values in (("loss", terms), ("validation", recall)):
-                for name, value in values.items():
-                    writer.add_scalar(f"{group}/{name}", value, self.finished_epochs)
+        scalars = {f"loss/{name}": value for name, value in terms.items()}
+        scalars |= {f"validation/{name}": value for name, value in recall.items()}
+        _log_for_tensorboard(job.output / "tensorboard", self.finished_epochs, scalars)
         figures = [f"{name} {value:.3f}" for name, value in terms.items()] + [f"{k} {v:.1f}" for k, v in recall.items()]
-        log.info(
-            "Epoch %d/%d: %s%s", self.finished_epochs, job.training.epochs, ", ".join(figures), " (saved)" * is_best
-        )
+        saved = " (saved)" if is_best else ""
+        log.info("Epoch %d/%d: %s%s", self.finished_epochs, job.training.epochs, ", ".join(figures), saved)
 
     def run(self) -> None:
         self.resume()
         if self.rank == 0 and self.finished_epochs == 0:
             self._save_state()  # claims the folder, so that a kill in the first epoch is resumed too
+        if self.rank == 0:
+            write_text(self.job.output / SPLIT_FILE, self.job.split.model_dump_json(indent=1) + "\n")
+        self._start_schedules()
         while self.finished_epochs < self.job.training.epochs:
             terms = self._train_epoch(self.finished_epochs)
             self.finished_epochs += 1

@@ -7,11 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from abn_core.errors import AbnError
-from abn_core.formats.annotations import read_annotations, read_predictions
-from abn_core.formats.annotations.records import match_names
+from abn_core.errors import AbnError, UsageError
+from abn_core.formats.annotations import read_annotations
 from abn_core.formats.features import FeatureSource
+from abn_core.formats.results import read_predictions
+from abn_core.formats.video_names import match_names
 from abn_core.formats.words import read_words, tidy
+from support.helpers import saved
 
 EXPECTED = {"a": [(1.5, 62.25, "café"), (70, 80, "sit, then stand")], "b": []}
 
@@ -22,11 +24,6 @@ def rows(path):
         name: [(*each, label) for each, label in zip(truth.segments.tolist(), truth.labels, strict=True)]
         for name, truth in videos.items()
     }
-
-
-def saved(tmp_path, text, name="labels.csv", encoding="utf-8"):
-    (tmp_path / name).write_bytes(text.encode(encoding))
-    return tmp_path / name
 
 
 @pytest.mark.parametrize(
@@ -44,6 +41,9 @@ def saved(tmp_path, text, name="labels.csv", encoding="utf-8"):
         ),
         ("Study\n\nvideo;start;end;label\ra;00:01,5;01:02,25; café \ra;70 s;80 s;sit, then stand\rb;;;", "utf-8"),
         ("Datei;Beginn;Ende;Aktion\na;1,5;62,25;café\na;70;80;sit, then stand\nb;;;\n", "utf-8"),
+        ('a,1.5 s,62.25 s,café\na,70,80,"sit, then stand"\nb,,,\n', "utf-8"),
+        ('b,,,\na,1.5,62.25,café\na,70,80,"sit, then stand"\nTotal,71.5,142.25,\n', "utf-8"),
+        ("video\tstart\tend\tclass_name\na\t1.500\t62.250\tcafé\na\t70\t80\tsit, then stand\nb\t\t\t\n", "utf-8"),
         ('a,"1,5","62,25",café\na,70,80,"sit, then stand"\nb,,,\n', "utf-8"),
     ],
 )
@@ -63,8 +63,15 @@ def test_spreadsheets_as_people_save_them(text, encoding, tmp_path):
         ("video,start,end\na,soon,2\n", "row 2: 'soon' is not a time"),
         ("video,start,end\na,1,\n", "row 2: '' is not a time"),
         ("video,start,end\n,1,2\n", "row 2: no video name"),
-        ("video,start_frame,end_frame\na,10,20\n", "no header row"),
-        ("video,start,duration\na,10,20\n", "no header row"),
+        ("video,start_frame,end_frame\na,10,20\n", "is 'end_frame' each segment's end, in seconds"),
+        ("video,start,duration\na,10,20\n", 'or "length=duration"'),
+        ("Video;Beginn;Länge;Aktion\na;1,5;4,0;Sturz\n", 'or "length=Länge"'),
+        ("a,1.5,4,fall\nb,1,5,6,5,fall\n", "row 2: more than 4 cells"),
+        ("video,start,end,video duration\na,1,2,9\nb,1,2,0\n", "row 3: a video duration of 0 s"),
+        ("video,start,end,label,fold\na,1,2,x,train\nb,1,2,x,test\n", "'fold' may hold it.*subset=HEADING"),
+        ("video,start,end,verb,take\na,1,2,open,1\n", "headed 'label', but 'verb' may hold it"),
+        ("vídeo,inicio,fin,etiqueta,conjunto\na,1,2,x,train\n", "'conjunto' may hold it"),
+        ("video,start,end\na,1,2\nb,4,6\nYhteensä,5,8\n", "row 4 adds up the rows above"),
         ('video,start,end,label\na,1,2,"open\nb,3,4,shut\n', "quote"),
         ("video,start,end\n", "lists no video"),
     ],
@@ -194,3 +201,54 @@ def test_feature_tables_keep_every_row_and_their_columns_order(tmp_path):
         assert FeatureSource(saved(tmp_path, text)).read()["environment"].tolist() == [[0.5, 1, -3], [2, 4, 6]]
     with pytest.raises(AbnError, match="#DIV/0!"):
         FeatureSource(saved(tmp_path, "f0,f1,f2\n#DIV/0!,1,-3\n2,4,6\n")).read()
+
+
+@given(st.permutations(range(6)), st.sampled_from(",;\t"), st.booleans())
+def test_columns_maps_any_heading_in_any_order(tmp_path_factory, order, delimiter, by_number):
+    table = [["vídeo", "inicio", "largo", "qué pasó", "conjunto", "notas"], ["a", "2", "3", "caída", "test", "oscuro"]]
+    path = saved(
+        tmp_path_factory.mktemp("columns"), "\n".join(delimiter.join(row[at] for at in order) for row in table)
+    )
+    roles = ("video", "start", "length", "label", "subset")
+    columns = ",".join(f"{role}={order.index(at) + 1 if by_number else table[0][at]}" for at, role in enumerate(roles))
+    truth = read_annotations(path, columns).videos["a"]
+    assert (truth.segments.tolist(), truth.labels, truth.subset) == ([[2, 5]], ["caída"], "testing")
+
+
+def test_it_says_how_the_columns_were_read(tmp_path, caplog):
+    caplog.set_level("INFO")
+    path = saved(
+        tmp_path, "file,from,to,class_name,partition,notes\na,1,2,Fall,test,dark\na,3,4,fall,test,\nb,1,2,Fall,train,"
+    )
+    videos = read_annotations(path).videos
+    assert (videos["a"].labels, videos["a"].subset, videos["b"].subset) == (["Fall", "Fall"], "testing", "training")
+    assert "'class_name' as label, 'partition' as subset. Not read: 'notes'" in caplog.text
+    assert "Reading 'fall' as 'Fall'" in caplog.text
+    assert read_annotations(path, "label=notes,subset=").videos["a"].labels == ["dark", ""]
+    for columns, message in (("label=verb", "no column 'verb'. It has 'file'"), ("colour=notes", "The roles are")):
+        with pytest.raises(UsageError, match=message):
+            read_annotations(path, columns)
+
+
+def test_the_collected_sheets_and_word_lists(shared):
+    sheets = shared / "cases/sheets"
+    assert rows(sheets / "unit-in-first-row.csv") == {"a.mp4": [(1.5, 4, "fall")], "b.mp4": [(1.5, 4, "fall")]}
+    assert rows(sheets / "three-decimals.csv") == {"a.mp4": [(1.234, 2.345, "fall")]}
+    assert list(rows(sheets / "total-row.csv")) == ["first.mp4", "third.mp4"]
+    assert {row[2] for each in rows(sheets / "letter-case.csv").values() for row in each} == {"Fall"}
+    first = read_annotations(sheets / "other-headings.csv").videos["video_validation_0000190"]
+    assert (first.labels, first.subset) == (["CricketBowling", "CricketShot"], "testing")
+    messages = {"length-column": "length=Länge", "decimal-commas-unquoted": "row 3", "duration-zero": "row 2"}
+    for name, message in (messages | {"spanish": "--columns"}).items():
+        with pytest.raises(AbnError, match=message):
+            read_annotations(sheets / f"{name}.csv")
+    assert read_annotations(sheets / "length-column.csv", "length=Länge").videos["a.mp4"].segments.tolist() == [
+        [1.5, 5.5]
+    ]
+    assert read_annotations(sheets / "spanish.csv", "subset=conjunto").videos["a.mp4"].subset == "training"
+    assert {path.name: read_words(path) for path in (shared / "cases/words").iterdir()} == {
+        "heading.csv": ["fall", "sit"],
+        "list.json": ["fall", "sit down"],
+        "one-line.txt": ["fall", "sit down", "drink"],
+        "two-columns.csv": ["fall", "sit"],
+    }

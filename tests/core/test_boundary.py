@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -5,14 +7,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from abn_bench.baselines.dense import DenseBoundary, looped_soft_nms
-from abn_core.config import BoundaryConfig, Decoding, FeatureShape, NetworkConfig
-from abn_core.model.heads.boundary.losses import losses, window_labels
+from abn_core.config import Decoding, FeatureShape, NetworkConfig
+from abn_core.model.heads import Actions
+from abn_core.model.heads.boundary.decoding import decode_window
+from abn_core.model.heads.boundary.settings import BoundaryConfig
 from abn_core.model.heads.boundary.similarity import SimilarityCues
+from abn_core.model.heads.boundary.targets import window_labels
 from abn_core.model.importing import converted_weights, import_checkpoint
 from abn_core.model.network import Network, load_network
 from abn_core.model.weights import load_every_key
-from abn_core.proposals.candidates import decode_window
-from abn_core.proposals.segments import suppress, temporal_iou
+from abn_core.proposals.candidates import Candidates
+from abn_core.proposals.segments import temporal_iou
+from abn_core.proposals.suppression import Quota, suppress
 from abn_core.proposals.windows import Window
 
 
@@ -27,14 +33,15 @@ def test_reproduces_mmaction2(shared, tmp_path):
     for name, values in maps.items():
         np.testing.assert_allclose(values, expected[name], atol=1e-4)
 
-    labels = window_labels(100 * expected["truth"].astype(float), np.zeros(3, int), 100, 100)
+    labels = window_labels(Actions.unnamed(100 * expected["truth"].astype(float)), 100, 100)
     for name in ("start", "end", "iou"):
         np.testing.assert_allclose(labels[name], expected[f"label_{name}"], atol=1e-4)
 
     found = decode_window(maps, Window(0, 1, 100), 100, network.config.decoding)
     assert (found.segments[:, 1] == 100).any(), "unlike mmaction2, we can propose the video's end"
-    best = found.take(found.segments[:, 1] < 100).best(network.config.decoding, 100)
-    np.testing.assert_allclose(np.c_[best.segments, best.scores], expected["proposals"], atol=1e-4)
+    found = found.take(found.segments[:, 1] < 100)
+    kept, scores = suppress(found, network.config.decoding, Quota(100))
+    np.testing.assert_allclose(np.c_[found.segments[kept], scores], expected["proposals"], atol=1e-4)
 
 
 @given(st.integers(8, 26), st.floats(0, 1), st.integers(2, 9), st.integers(0, 1000))
@@ -61,10 +68,11 @@ def random_segments(seed, count):
 
 
 @given(st.integers(0, 1000), st.integers(1, 60), st.floats(0, 0.7), st.integers(1, 80))
+@mock.patch("abn_core.proposals.suppression._BLOCK", 7)
 def test_soft_nms_equals_the_loop(seed, count, low_iou, top_k):
     (segments, scores), decoding = random_segments(seed, count), Decoding(low_iou=low_iou)
     lengths = np.diff(segments)[:, 0] / 80
-    kept, final = suppress(segments, scores, lengths, decoding, top_k)
+    kept, final = suppress(Candidates(segments, scores, lengths, scores, scores), decoding, Quota(top_k))
     expected = np.array(looped_soft_nms(np.c_[segments, scores, lengths].tolist(), decoding, top_k))
     assert len(kept) == min(count, top_k)
     np.testing.assert_allclose(np.c_[segments[kept], final], expected[:, :3])
@@ -73,7 +81,9 @@ def test_soft_nms_equals_the_loop(seed, count, low_iou, top_k):
 @given(st.integers(0, 1000))
 def test_hard_nms_drops_exactly_what_a_better_segment_covers(seed):
     segments, scores = random_segments(seed, 50)
-    kept, final = suppress(segments, scores, scores, Decoding(suppression="hard"), 100)
+    kept, final = suppress(
+        Candidates(segments, scores, scores, scores, scores), Decoding(suppression="hard"), Quota(100)
+    )
     covered = ((temporal_iou(segments, segments[kept]) > 0.65) & (scores[:, None] < final)).any(axis=1)
     assert sorted(kept) == np.flatnonzero(~covered).tolist()
     np.testing.assert_array_equal(final, scores[kept])
@@ -87,10 +97,10 @@ def test_loss_is_finite_without_positives_or_negatives(segments, suppression):
         boundary={"window_steps": 16, "max_duration_steps": 8},
         decoding={"suppression": suppression},
     )
-    labels = window_labels(np.reshape(segments, (-1, 2)), np.zeros(len(segments), int), 16, 8)
+    labels = network.head.targets(Actions(np.reshape(segments, (-1, 2)), np.zeros(len(segments), int)))
     shapes = {"start": (1, 16), "end": (1, 16), "confidence": (1, 2, 8, 16), "class_logits": (1, 16, 3)}
     logits = {name: torch.full(shape, 50.0, requires_grad=True) for name, shape in shapes.items()}
-    total = sum(losses(logits, {name: torch.tensor(each)[None] for name, each in labels.items()}, network).values())
+    total = sum(network.head.losses(logits, {name: torch.tensor(each)[None] for name, each in labels.items()}).values())
     total.backward()
     assert 0 < total < np.inf
     assert all(each.grad.isfinite().all() for each in logits.values())
@@ -106,3 +116,20 @@ def test_similarity_cues_single_out_a_block_and_ignore_what_it_shows():
     assert contrast[8, 7] >= contrast.max() - 1e-3
     assert steps[0, :, 0].topk(4).indices.sort().values.tolist() == [7, 8, 15, 16]
     torch.testing.assert_close(SimilarityCues(24, 16)(3 - features.flip(2))[1], cells, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["released", "context"])
+def test_an_ambiguous_segment_is_taught_neither_as_action_nor_as_background(kind):
+    head = NetworkConfig(
+        inputs={"environment": 4}, boundary={"kind": kind, "window_steps": 32, "max_duration_steps": 16}
+    ).head
+
+    def gradients(ambiguous):
+        targets = head.targets(Actions(np.array([[2.0, 8.0]]), np.zeros(1, int), np.reshape(ambiguous, (-1, 2))))
+        logits = {name: torch.zeros(1, *shape, requires_grad=True) for name, shape in head.output_shapes().items()}
+        sum(head.losses(logits, {name: torch.tensor(each)[None] for name, each in targets.items()}).values()).backward()
+        start, confidence = logits["start"].grad[0], logits["confidence"].grad[0, 1]
+        return np.sign([start[20], confidence[5, 20], start[2], confidence[5, 2], start[13]]).tolist()
+
+    assert gradients([]) == [1, 1, -1, -1, 1]
+    assert gradients([20, 26]) == [0, 0, -1, -1, 1]

@@ -5,9 +5,11 @@ from hypothesis import strategies as st
 
 from abn_core.config import Decoding, NetworkConfig
 from abn_core.errors import AbnError
-from abn_core.model.heads.boundary.losses import window_labels
-from abn_core.proposals.coverage import CoveragePool
+from abn_core.model.heads import Actions
+from abn_core.model.heads.boundary.coverage import CoveragePool
+from abn_core.model.heads.boundary.targets import window_labels
 from abn_core.proposals.segments import recall_credit, temporal_iou
+from abn_core.proposals.suppression import Quota
 from abn_core.proposals.windows import Window, plan_windows
 
 STEPS = 12
@@ -18,14 +20,14 @@ def maps_of(density):
     return {"confidence": np.stack([0 * density, density]).astype(np.float32)}
 
 
-def best_of(density, top_k, min_score=0.0):
-    pool = CoveragePool(DECODING, STEPS, top_k, min_score)
+def best_of(density, top_k, min_score=np.inf):
+    pool = CoveragePool(DECODING, STEPS, Quota(top_k, min_score))
     pool.add(maps_of(density), Window(0, 1, STEPS), STEPS)
     return pool.best()
 
 
 def density_of(*segments):
-    return window_labels(np.array(segments, float), np.zeros(len(segments), int), STEPS, STEPS)["density"]
+    return window_labels(Actions.unnamed(np.array(segments, float)), STEPS, STEPS)["density"]
 
 
 def exhaustive_choice(windows, densities, seconds, durations, top_k):
@@ -53,7 +55,7 @@ def test_the_lazy_choice_equals_the_exhaustive_one(seed, seconds, durations):
         boundary={"window_steps": STEPS, "max_duration_steps": durations},
         time_axis={"kind": "pyramid", "step_seconds": 1},
     )
-    windows, pool = plan_windows(seconds, network), CoveragePool(DECODING, durations, 15, 0)
+    windows, pool = plan_windows(seconds, network), CoveragePool(DECODING, durations, Quota(15))
     densities = np.random.default_rng(seed).random((len(windows), durations, STEPS)) ** 6 / 5
     for window, density in zip(windows, densities, strict=True):
         pool.add(maps_of(density), window, seconds)
@@ -68,7 +70,7 @@ def test_a_sure_action_takes_one_proposal_and_a_doubtful_one_the_next():
 
 
 def test_the_best_is_returned_even_under_the_bar():
-    assert best_of(0.01 * density_of((2, 8), (9, 11)), top_k=10, min_score=0.5).scores.shape == (1,)
+    assert best_of(0.01 * density_of((2, 8), (9, 11)), top_k=1, min_score=0.5).scores.shape == (1,)
     assert best_of(np.zeros((STEPS, STEPS)), top_k=10).scores.tolist() == [0]
 
 

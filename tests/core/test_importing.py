@@ -6,10 +6,11 @@ import torch
 from torch import nn
 
 from abn_bench.baselines.dense import DenseBoundary
-from abn_core.config import BoundaryConfig
 from abn_core.errors import AbnError
+from abn_core.model.heads.boundary.settings import BoundaryConfig
 from abn_core.model.importing import import_checkpoint
 from abn_core.model.network import load_network
+from support.helpers import run
 
 SMALL = BoundaryConfig(window_steps=10, max_duration_steps=10, temporal_width=8, matching_width=8, map_width=4, bins=4)
 
@@ -77,3 +78,11 @@ def test_refusals(tmp_path):
         with pytest.raises(AbnError, match=message):
             import_checkpoint(tmp_path / "a.pth", tmp_path / "out", None, None, with_extractor=False)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.pth"]
+
+
+def test_the_import_command_gives_a_checkpoint_that_computes_the_same(tmp_path):
+    torch.manual_seed(0)
+    theirs, features = DenseBoundary(16, SMALL), torch.randn(1, 10, 16)
+    torch.save({"state_dict": theirs.state_dict()}, tmp_path / "bmn.pth")
+    assert "decoding of bmn" in run("abn-train", "import", "bmn.pth", "--output", "bmn", cwd=tmp_path).stderr
+    torch.testing.assert_close(load_network(str(tmp_path / "bmn")).boundary(features), theirs(features))

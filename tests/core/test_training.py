@@ -9,17 +9,13 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from abn_core.errors import AbnError
-from abn_core.formats.annotations import read_annotations
 from abn_core.formats.checkpoint import STARTER, read_config
 from abn_core.formats.features import FeatureSource, read_header, write_features
 from abn_core.model.fusion import Fusion
 from abn_core.model.network import load_network
-from abn_core.presets import TrainingConfig, load_recipe, preset_names
 from abn_core.proposals.segments import temporal_iou
 from abn_core.training.fit import FitOptions, fit
-from abn_core.training.predict import predict_from_checkpoint
-from abn_core.training.starter.recipe import train_starter
-from support.helpers import CLIP_ACTIONS, command, run, table
+from support.helpers import CLIP_ACTIONS, command, predicted, run, table
 
 
 def weights(folder):
@@ -121,18 +117,6 @@ def test_no_model_is_overwritten(pretrained, dataset, features, checkpoint):
         assert (output / "model.safetensors").read_bytes() == before
 
 
-def test_starter_recipe_trains_on_sets_and_clips(pretrained, dataset, features, tmp_path, monkeypatch):
-    monkeypatch.setattr("abn_core.training.starter.recipe._WINDOWS_PER_EPOCH", 160)
-    shutil.copytree(dataset, tmp_path / "data/room")
-    for name in ("room", "clips"):
-        shutil.copytree(features, tmp_path / "features" / name)
-    recipe = load_recipe(str(pretrained / "tiny.toml")).changed(decoding={"suppression": "coverage"})
-    train_starter(tmp_path / "data", tmp_path / "features", tmp_path / "starter", recipe)
-    truths = read_annotations(dataset / "annotations.json").subset("validation")
-    for name, predicted in predict_from_checkpoint(tmp_path / "starter", features, truths, 5).items():
-        assert temporal_iou(truths[name].segments, predicted.segments).max() > 0.6
-
-
 def test_only_a_remembered_scene_is_familiar():
     torch.manual_seed(0)
     config = load_network(STARTER).config.changed(fusion={"known_scenes": 2})
@@ -155,11 +139,6 @@ def test_only_a_remembered_scene_is_familiar():
 def test_the_shipped_checkpoint_is_small_and_opens():
     assert sum(path.stat().st_size for path in STARTER.iterdir()) < 8e6
     assert load_network(STARTER).config.fusion.agents
-
-
-@pytest.mark.parametrize("name", preset_names())
-def test_presets_are_valid(name):
-    assert TrainingConfig.parse(load_recipe(name).training, name).epochs > 0
 
 
 def changed_config(folder, change):
@@ -208,14 +187,11 @@ def test_a_spoilt_checkpoint_names_the_cause(spoil, message, checkpoint, tmp_pat
 
 
 def test_spoilt_features_name_the_cause(checkpoint, features, dataset, tmp_path):
-    source, truths = (
-        features / "video7.safetensors",
-        read_annotations(dataset / "annotations.json").subset("validation"),
-    )
+    source = features / "video7.safetensors"
     streams, header, target = FeatureSource(source).read(), read_header(source), tmp_path / source.name
     spoilers = {
-        "sampling.snippets_per_second is 4.0, not 5.0": lambda: write_features(
-            target, streams, header.changed(extractor={"sampling": {"snippets_per_second": 4}})
+        "sampling.frame_gap_seconds is 0.1, not 0.2": lambda: write_features(
+            target, streams, header.changed(extractor={"sampling": {"frame_gap_seconds": 0.1}})
         ),
         "NaN or infinite environment": lambda: write_features(
             target, streams | {"environment": streams["environment"] * np.nan}, header
@@ -233,4 +209,4 @@ def test_spoilt_features_name_the_cause(checkpoint, features, dataset, tmp_path)
     for message, spoil in spoilers.items():
         spoil()
         with pytest.raises(AbnError, match=message):
-            predict_from_checkpoint(checkpoint, tmp_path, truths, 5)
+            predicted(checkpoint, tmp_path, dataset / "annotations.json", 5)

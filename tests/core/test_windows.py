@@ -2,10 +2,12 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from abn_core.config import BoundaryConfig, Decoding, FeatureShape, NetworkConfig, TimeAxis
-from abn_core.model.heads.boundary.losses import window_labels
+from abn_core.config import Decoding, FeatureShape, NetworkConfig, TimeAxis
+from abn_core.model.heads import Actions
+from abn_core.model.heads.boundary.settings import BoundaryConfig
 from abn_core.proposals.search import propose
 from abn_core.proposals.segments import temporal_iou
+from abn_core.proposals.suppression import Quota
 from abn_core.proposals.windows import Timeline, plan_levels, plan_windows
 
 durations = st.floats(0.05, 400)
@@ -54,14 +56,12 @@ def test_perfect_maps_decode_to_the_action_wherever_it_lies(seconds, start_share
 
     def boundary(inputs):
         batch = [next(windows) for _ in inputs["features"]]
-        labels = [
-            window_labels((action - each.start_seconds) / each.step_seconds, np.zeros(1, int), 32, 32) for each in batch
-        ]
+        labels = [config.head.targets(Actions.unnamed(action).in_steps_of(each)) for each in batch]
         maps = {name: np.stack([each[name] for each in labels]) for name in ("start", "end", "iou")}
         return maps | {"confidence": np.stack([maps["iou"]] * 2, axis=1)}
 
     found, curves = propose(
-        boundary, np.zeros((timeline(seconds).snippets, 1), np.float32), timeline(seconds), config, 10
+        boundary, np.zeros((timeline(seconds).snippets, 1), np.float32), timeline(seconds), config, Quota(10)
     )
     assert temporal_iou(action, found.segments).max() > 0.75
     assert 0 <= found.segments.min() <= found.segments.max() <= seconds
@@ -69,17 +69,30 @@ def test_perfect_maps_decode_to_the_action_wherever_it_lies(seconds, start_share
 
 
 def test_cutting_the_pool_on_a_long_video_keeps_the_same_proposals(monkeypatch):
-    def best(**options):
+    def best(quota):
         random = np.random.default_rng(0)
 
         def boundary(inputs):
             shapes = {"start": (32,), "end": (32,), "confidence": (2, 32, 32)}
             return {name: random.random((len(inputs["features"]), *shape)) for name, shape in shapes.items()}
 
-        found = propose(boundary, np.zeros((3000, 1), np.float32), timeline(600), network("pyramid"), **options)[0]
+        found = propose(boundary, np.zeros((3000, 1), np.float32), timeline(600), network("pyramid"), quota)[0]
         return np.c_[found.segments, found.scores]
 
-    whole = best(top_k=400)
-    monkeypatch.setattr("abn_core.proposals.candidates._MIN_POOL", 2000)
-    np.testing.assert_array_equal(best(top_k=10), whole[:10])
-    np.testing.assert_array_equal(best(top_k=10**5, min_score=whole[299, 2]), whole[:300])
+    whole = best(Quota(400))
+    monkeypatch.setattr("abn_core.proposals.pools._MIN_POOL", 2000)
+    np.testing.assert_array_equal(best(Quota(10)), whole[:10])
+    np.testing.assert_array_equal(best(Quota(1, whole[299, 2])), whole[:300])
+
+
+@given(durations, kinds, st.floats(1, 60))
+def test_no_proposal_is_longer_than_asked_and_every_moment_has_some(seconds, kind, longest):
+    config = network(kind).changed(time_axis={"max_window_seconds": longest, "max_segment_seconds": longest})
+    maps = {"start": np.ones(32), "end": np.ones(32), "confidence": np.ones((2, 32, 32))}
+    config = config.changed(decoding={"candidates": "peaks"})
+    segments = np.concatenate(
+        [config.head.candidates(maps, each, seconds).segments for each in plan_windows(seconds, config)]
+    )
+    assert min(longest, seconds, 4) * 0.7 <= np.diff(segments).max() <= longest + 1e-5
+    moments = np.linspace(0, seconds, 20)[:, None]
+    assert ((segments[:, 0] <= moments) & (moments <= segments[:, 1])).any(axis=1).all()

@@ -57,3 +57,24 @@ def action_video(path, seconds, actions, seed=0, rate=10, **settings):
             yield index / rate, image
 
     return write_video(path, frames(), rate=rate, **settings)
+
+
+def video_with_sound(path, picture_seconds, sound_seconds):
+    """A clock at each of `picture_seconds`, over an unbroken tone."""
+    with av.open(path, "w") as output:
+        video, audio = (
+            output.add_stream("libx264", rate=10, options={"tune": "zerolatency"}),
+            output.add_stream("aac", rate=8000, layout="mono"),
+        )
+        video.width, video.height = 96, 64
+        tone = av.AudioFrame.from_ndarray(
+            np.sin(0.4 * np.arange(8000 * sound_seconds, dtype=np.float32))[None] / 2, "fltp", "mono"
+        )
+        tone.sample_rate, tone.pts = 8000, 0
+        packets = audio.encode(tone) + audio.encode(None)
+        for seconds in picture_seconds:
+            frame = av.VideoFrame.from_ndarray(clock_image(seconds), "rgb24")
+            frame.pts = round(10 * seconds)
+            packets += video.encode(frame)
+        output.mux(sorted(packets + video.encode(None), key=lambda each: each.dts * each.time_base))
+    return path

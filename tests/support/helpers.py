@@ -1,5 +1,6 @@
 """Runs commands, and compares results."""
 
+import json
 import os
 import subprocess
 import sys
@@ -9,6 +10,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tritonclient.grpc as triton
+
+from abn_client.result import Result
+from abn_core.formats.annotations import read_annotations
 
 ROOT, COMMANDS = Path(__file__).parents[2], Path(sys.executable).parent
 CLIP_ACTIONS = [(3.0, 5.0), (9.0, 11.5), (16.0, 18.0), (24.0, 26.0), (33.0, 35.5)]
@@ -64,10 +68,30 @@ def assert_same_proposals(first, second):
 
 def extract_with(recipe, videos, folder):
     from abn_client.jobs.extracting import extract_all
-    from abn_client.model import ModelSource
+    from abn_client.model_source import ModelSource
     from abn_core.presets import extractor_only
     from abn_export.build.exporter import ExportOptions, export_repository
 
     export_repository(extractor_only(str(recipe)), folder / "extractor", ExportOptions())
     assert extract_all([videos], ModelSource(folder / "extractor"), folder / "features", None)
     return folder / "features"
+
+
+def saved(tmp_path, text, name="labels.csv", encoding="utf-8"):
+    (tmp_path / name).write_bytes(text.encode(encoding))
+    return tmp_path / name
+
+
+def predicted(checkpoint, features, annotations, top_k, subset="validation"):
+    from abn_core.training.predict import PredictOptions, predict_from_checkpoint
+
+    options = PredictOptions(subset, top_k)
+    return predict_from_checkpoint(checkpoint, features, read_annotations(annotations), options).videos
+
+
+def results(path):
+    return json.loads(path.read_text())["results"]
+
+
+def result_of(path):
+    return Result(path, 0, [], 0, "")

@@ -16,10 +16,10 @@ def sampler(sampling=None, group=5):
     return SnippetSampler(ExtractorConfig(sampling=sampling or Sampling(), backbone=backbone, detector=detector))
 
 
-def read(path):
+def read(path, frames_per_second=None):
     """Each snippet's first frame, and the reader."""
     snippets = sampler()
-    with open_video(path) as video:
+    with open_video(path, frames_per_second) as video:
         groups = list(snippets.groups(video.frames(snippets.is_wanted)))
     return np.concatenate([each.inputs["frames"][: each.snippets, 0] for each in groups]), video
 

@@ -6,10 +6,13 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, normalizers, processors
 
-from abn_core.config import BackboneConfig, DetectorConfig
-from abn_core.model.extractors.backbone import two_stream_resnets
+from abn_core.config import BackboneConfig, DetectorConfig, Pretrained
+from abn_core.model.extractors.clip import ClipTower
 from abn_core.model.extractors.faster_rcnn import torchvision_model
-from abn_core.model.extractors.resnet3d import SlowFast, SlowOnly
+from abn_core.model.extractors.kinetics import SlowFast, SlowOnly
+from abn_core.model.extractors.map_detector import PersonHead
+from abn_core.model.extractors.two_stream import two_stream_resnets
+from abn_core.training.starter.persons import save_person_head
 
 DEPTHS = (1, 1, 1, 1)
 RCNN = {"kind": "faster-rcnn", "height_pixels": 96, "width_pixels": 128, "stage_depths": DEPTHS}
@@ -67,6 +70,7 @@ def save_all(folder):
     torch.save(rcnn.state_dict(), folder / "rcnn.pth")
     (folder / "tiny.toml").write_text(
         """
+        base = "detr"
         [extractor]
         backbone = { kind = "xclip", weights = "xclip", frame_pixels = 64, motion = true }
         detector = { kind = "detr", weights = "detr", height_pixels = 64, width_pixels = 64 }
@@ -91,5 +95,25 @@ def save_all(folder):
         batch_windows = 8
         learning_rate = 0.01
         channel_dropout = 0.1
+        """
+    )
+
+
+@torch.no_grad()
+def save_key_frame_recipe(folder):
+    """The default extractor's form: a key frame a group, motion for each snippet, and persons from the map."""
+    blank_map = ClipTower(Pretrained(weights=str(folder / "xclip")), 1).eval()(torch.zeros(1, 1, 64, 64, 3))[
+        "feature_map"
+    ][0]
+    head = PersonHead(len(blank_map), blank_map.shape[-1])
+    head.blank_look.copy_(blank_map.mean(dim=(1, 2)))
+    save_person_head(head, folder / "persons.safetensors")
+    (folder / "key-frames.toml").write_text(
+        """
+        base = "tiny.toml"
+        [extractor]
+        sampling = { snippets_per_second = 10.0 }
+        backbone = { every_snippets = 8 }
+        detector = { kind = "map", weights = "persons.safetensors" }
         """
     )

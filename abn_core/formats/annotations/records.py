@@ -1,11 +1,9 @@
 """Annotations and predictions in memory, and the checks that every form of them goes through."""
 
 import math
-import re
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,8 +12,6 @@ from abn_core.errors import AbnError, name_some
 from abn_core.formats.words import tidy
 from abn_core.support.console import log
 
-_VIDEO_EXTENSIONS = "3gp asf avi dv flv gif h264 h265 hevc m2ts m4v mkv mov mp4 mpeg mpg mts mxf ogv ts vob webm wmv"
-VIDEO_SUFFIXES = tuple(f".{name}" for name in _VIDEO_EXTENSIONS.split())
 _SUBSETS = {
     "training": ("train", "training"),
     "validation": ("val", "valid", "validation", "dev"),
@@ -24,10 +20,13 @@ _SUBSETS = {
 _ROUNDING_SECONDS = 0.1  # stated durations and times are often rounded differently
 
 
+def known_subset(spelling: str) -> str | None:
+    return next((name for name, spellings in _SUBSETS.items() if tidy(spelling).lower() in spellings), None)
+
+
 def subset_name(spelling: str, where: str) -> str:
-    for name, spellings in _SUBSETS.items():
-        if tidy(spelling).lower() in spellings:
-            return name
+    if name := known_subset(spelling):
+        return name
     raise AbnError(f"{where}: unknown subset {spelling!r}. Use training, validation or testing.")
 
 
@@ -49,6 +48,11 @@ class VideoTruth:
     def ambiguous(self) -> np.ndarray:
         return np.array(self._ambiguous, np.float64).reshape(-1, 2)
 
+    def set_duration(self, seconds: float, where: str) -> None:
+        if not 0 < seconds < math.inf:
+            raise AbnError(f"{where}: a video duration of {seconds:g} s. Correct it or leave it out.")
+        self.duration_seconds = seconds
+
     def add(self, start: float, end: float, label: str, where: str) -> None:
         if not (math.isfinite(start) and math.isfinite(end)):
             raise AbnError(f"{where}: the segment {start} to {end} is not finite. Correct or remove it.")
@@ -67,17 +71,26 @@ class VideoTruth:
 
 
 @dataclass(frozen=True)
-class Predicted:
-    segments: np.ndarray
-    scores: np.ndarray
-    labels: list[str]
-
-
-@dataclass(frozen=True)
 class Annotations:
     path: Path
     videos: dict[str, VideoTruth]
     taxonomy: list[Any] = field(default_factory=list)
+
+    @property
+    def names_subsets(self) -> bool:
+        return any(truth.subset for truth in self.videos.values())
+
+    def unseen(self, trained: Collection[str]) -> dict[str, VideoTruth]:
+        """The videos to score by default: validation, else whatever else the model did not train on, else all."""
+        fresh = {name: truth for name, truth in self.videos.items() if name not in trained}
+        for wanted in ("validation", "testing", None):
+            if chosen := {name: truth for name, truth in fresh.items() if truth.subset == wanted}:
+                if wanted != "validation":
+                    which = f"{wanted} videos" if wanted else "videos that are not known to be training videos"
+                    log.info("Using the %d of %d %s; --subset chooses others.", len(chosen), len(self.videos), which)
+                return chosen
+        log.warning("%s has only training videos, so those are used.", self.path)
+        return self.videos
 
     def subset(self, spelling: str | None) -> dict[str, VideoTruth]:
         """A file that names no subsets is one subset, whatever it is called."""
@@ -92,11 +105,10 @@ class Annotations:
             raise AbnError(f"{self.path} has no {name} videos. It has: {', '.join(sorted(filter(None, present)))}.")
         return {video: truth for video, truth in self.videos.items() if truth.subset == name}
 
-    def select(self, subset: str, under_class: str | None) -> dict[str, VideoTruth]:
-        return (self.under_class(under_class) if under_class else self).subset(subset)
-
-    def under_class(self, node_name: str) -> "Annotations":
+    def under_class(self, node_name: str | None) -> "Annotations":
         """The videos whose actions all lie under one node of the class tree."""
+        if not node_name:
+            return self
         try:  # not keyed by id, as ActivityNet's own tree uses one id twice
             nodes = [(node["nodeId"], node["parentId"], tidy(node["nodeName"])) for node in self.taxonomy]
             chosen = {node for node in nodes if node[2].lower() == tidy(node_name).lower()}
@@ -117,36 +129,3 @@ class Annotations:
         }
         log.info("%d of %d videos lie under %r.", len(videos), len(self.videos), node_name)
         return Annotations(self.path, videos, self.taxonomy)
-
-
-def without_video_suffix(name: str) -> str:
-    stem, dot, suffix = name.rpartition(".")
-    return stem if (dot + suffix).lower() in VIDEO_SUFFIXES else name
-
-
-def _spellings(name: str) -> list[str]:
-    """From the most exact to the loosest."""
-    exact = tidy(name).replace("\\", "/")
-    bare = without_video_suffix(exact)
-    base = PureWindowsPath(bare).name
-    return [exact, bare, base, re.sub("^v_", "", base), re.sub("^v_", "", base).casefold()]
-
-
-def match_names(wanted: Iterable[str], available: Iterable[str]) -> dict[str, str]:
-    """Pairs video names one to one, across `v_` prefixes, extensions, folders and case. Exact pairs go first."""
-    left, right = ({name: _spellings(name) for name in names} for names in (wanted, available))
-    pairs = {}
-    for looseness in range(len(_spellings(""))):
-        groups: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
-        for side, names in enumerate((left, right)):
-            for name, spellings in names.items():
-                groups[spellings[looseness]][side].append(name)
-        for ours, theirs in groups.values():
-            if ours and theirs:
-                if len(ours) + len(theirs) > 2:
-                    raise AbnError(
-                        f"Cannot tell which of {name_some(ours)} is {name_some(theirs)}. Use the same names."
-                    )
-                pairs[ours[0]] = theirs[0]
-                del left[ours[0]], right[theirs[0]]
-    return pairs

@@ -1,132 +1,97 @@
 """A spreadsheet's CSV of video, start, end and label, in any locale."""
 
-import csv
-import io
 import re
-from collections.abc import Iterator
 from pathlib import Path
-from unicodedata import normalize
 
-from abn_core.errors import AbnError
-from abn_core.formats.annotations.records import VideoTruth, subset_name
+import numpy as np
+
+from abn_core.errors import AbnError, name_some
+from abn_core.formats.annotations.columns import Layout, find_layout, parse_columns
+from abn_core.formats.annotations.records import VideoTruth, known_subset, subset_name
+from abn_core.formats.annotations.times import Times, is_time
 from abn_core.formats.words import tidy
 from abn_core.support.console import log
+from abn_core.support.tables import Row, read_rows
 from abn_core.support.text_files import read_text
 
-_COLUMNS = {
-    "video": ("video", "videoid", "videoname", "videofile", "file", "filename", "clip", "path", "name", "id"),
-    "start": ("start", "starttime", "tstart", "begin", "from", "onset"),
-    "end": ("end", "endtime", "tend", "stop", "stoptime", "to", "offset"),
-    "label": ("label", "action", "class", "type", "category", "activity"),
-    "subset": ("subset", "split", "set"),
-    "duration": ("videoduration",),  # a plain "duration" is as often the segment's
-}
-_DELIMITERS = (",", ";", "\t", "|")
-_HEADER_SEARCH_ROWS = 50
-_CLOCK = re.compile(r"(?:(\d+):)?(\d+):([0-5]?\d(?:[.,]\d*)?)")
-_NUMBER = re.compile(r"[-+]?[\d.,]*\d[.,]?(?:e[-+]?\d+)?")
-_MAY_BE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")
-
-_Row = tuple[int, list[str]]
+_TOTAL = re.compile(r"(grand |sub)?(totale?s?|sum|summe|gesamt|average|mean):?")
 
 
-def _rows(text: str, delimiter: str) -> Iterator[_Row]:
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
-    for row in reader:
-        if any(cell.count(delimiter) > 1 and "\n" in cell for cell in row):
-            raise csv.Error(f"one cell holds whole rows, up to row {reader.line_num}")
-        cells = [tidy(cell) for cell in row]
-        if any(cells):
-            yield reader.line_num, cells
+def _data_rows(text: str, layout: Layout, path: Path) -> list[Row]:
+    header = list(map(tidy, layout.header.cells)) if layout.header else []
+    rows: list[Row] = []
+    for row in read_rows(text, layout.delimiter, path):
+        cells = list(map(tidy, row.cells))
+        is_heading = cells == header or (layout.header and row.line <= layout.header.line)
+        is_note = cells[0].startswith("#") and not any(map(is_time, cells))
+        is_title = not header and not rows and len(cells) == 1
+        if any(cells) and not (is_heading or is_note or is_title):
+            rows.append(Row(row.line, cells))
+    return rows
 
 
-def _heading(cell: str) -> str:
-    """'Start time (s)' and 'start_sec' are 'starttime' and 'start'."""
-    return re.sub(
-        r"[\W_]", "", re.sub(r"[(\[](s|secs?|seconds|[hms:.,f0]{4,})[)\]]|[ _](s|secs?|seconds)$", "", cell.lower())
-    )
-
-
-def _is_time(cell: str) -> bool:
-    return bool(_CLOCK.fullmatch(cell) or _NUMBER.fullmatch(cell))
-
-
-def _find_layout(text: str, path: Path) -> tuple[str, int, dict[str, int]]:
-    """The delimiter, the last line before the data, and each column's place."""
-    heads = {
-        each: [row for row, _ in zip(_rows(text, each), range(_HEADER_SEARCH_ROWS), strict=False)]
-        for each in _DELIMITERS
-    }
-    for delimiter, rows in heads.items():
-        for line, cells in rows:
-            headings = [_heading(cell) for cell in cells]
-            found = {key: [each for each in names if each in headings] for key, names in _COLUMNS.items()}
-            if all(found[key] for key in ("video", "start", "end")):
-                if twice := [names[0] for names in found.values() if names and headings.count(names[0]) > 1]:
-                    raise AbnError(f"{path}, row {line}: two columns are named {twice[0]!r}. Remove one.")
-                return delimiter, line, {key: headings.index(names[0]) for key, names in found.items() if names}
-    # Headings in another language, or none: the documented order applies, unless a heading contradicts it.
-    for delimiter in sorted(heads, key=",".__eq__):
-        rows = heads[delimiter]
-        first = next(
-            (i for i, (_, cells) in enumerate(rows) if len(cells) in (3, 4) and all(map(_is_time, cells[1:3]))), None
+def _check_widths(rows: list[Row], layout: Layout, path: Path) -> None:
+    """An unquoted decimal comma moves every later cell, and shows only as a row that is too long."""
+    width = len(layout.header.cells) if layout.header else max(layout.columns.values()) + 1
+    if wide := [f"row {row.line}" for row in rows if any(row.cells[width:])]:
+        cause = "more cells than headings" if layout.header else f"more than {width} cells, and no headings"
+        raise AbnError(
+            f"{path}, {name_some(wide)}: {cause}. Head each column, and quote cells that hold a {layout.delimiter!r}."
         )
-        if first is None or first > 1:
-            continue
-        if first and re.search(r"frame|\bms\b|_ms|milli|min|dur|dauer|len", " ".join(rows[0][1][1:3]).lower()):
-            break
-        log.info("%s: reading the columns as video, start, end and label%s.", path, ", under a heading row" * first)
-        return delimiter, rows[0][0] if first else 0, {"video": 0, "start": 1, "end": 2, "label": 3}
-    raise AbnError(f"{path} has no header row with the columns video, start and end (in seconds). Add or rename them.")
+    last_time = max(layout.columns.get(role, 0) for role in ("start", "end", "length"))
+    if short := [f"row {row.line}" for row in rows if len(row.cells) <= last_time]:
+        raise AbnError(f"{path}, {name_some(short)}: no start and end cells. Complete the row or remove it.")
 
 
-class _Times:
-    """Reads times, knowing from the whole file whether '1,234' has a decimal mark or a thousands mark."""
-
-    def __init__(self, cells: list[str], delimiter: str) -> None:
-        clear = [cell for cell in cells if not _MAY_BE_THOUSANDS.fullmatch(cell)]
-        self._marks = {found[-1] for cell in clear if (found := re.findall("[.,]", cell))}
-        self._marks = self._marks or {",": {"."}, ";": {","}}.get(delimiter, set())
-
-    def seconds(self, cell: str, where: str) -> float:
-        text = re.sub(r"(?<=\d) ?(s|secs?|seconds)$|[ ']", "", normalize("NFKC", cell).lower()).replace("\u2212", "-")
-        if clock := _CLOCK.fullmatch(text):
-            hours, minutes, seconds = clock.groups()
-            return 3600 * int(hours or 0) + 60 * int(minutes) + float(seconds.replace(",", "."))
-        if doubtful := _MAY_BE_THOUSANDS.fullmatch(text):
-            if self._marks != {doubtful[1]}:
-                raise AbnError(f"{where}: {cell!r} could be decimals or thousands. Remove the thousands separators.")
-        elif grouped := re.fullmatch(r"[-+]?\d{1,3}([.,])\d{3}(?:\1\d{3})*(?!\1)[.,]\d+", text):
-            text = text.replace(grouped[1], "")
-        try:
-            if _NUMBER.fullmatch(text):
-                return float(text.replace(",", "."))
-        except ValueError:
-            pass
-        raise AbnError(f"{where}: {cell!r} is not a time. Write seconds, mm:ss.f or h:mm:ss.f.")
+def _account_for_columns(rows: list[Row], layout: Layout, asked: dict[str, str], path: Path) -> None:
+    """Says how each column is read. One that is left out but may be the subset or the label is a question."""
+    filled = {index for row in rows for index, cell in enumerate(row.cells) if cell}
+    unread = sorted(filled - set(layout.columns.values()))
+    values = {index: {cell for row in rows for cell in row.cells[index : index + 1] if cell} for index in unread}
+    subsets = [index for index in unread if any(map(known_subset, values[index]))]
+    words = [index for index in unread if index not in subsets and not all(map(is_time, values[index]))]
+    for role, likely in (("subset", subsets), ("label", words)):
+        if likely and role not in layout.columns and role not in asked:
+            titles = name_some(list(map(layout.title, likely)), 8)
+            raise AbnError(
+                f"{path}: no column is headed {role!r}, but {titles} may hold it. "
+                f'Say which with --columns "{role}=HEADING", or "{role}=" for none.'
+            )
+    in_order = sorted(layout.columns, key=layout.columns.__getitem__)
+    read = [f"{layout.title(layout.columns[role])} as {role}" for role in in_order if layout.columns[role] in filled]
+    rest = f" Not read: {name_some(list(map(layout.title, unread)), 12)}; --columns can name them." if unread else ""
+    log.info("%s: reading %s.%s", path, ", ".join(read), rest)
 
 
-def read_spreadsheet(path: Path) -> dict[str, VideoTruth]:
-    text = read_text(path)
-    try:
-        delimiter, header_line, columns = _find_layout(text, path)
-        rows = list(_rows(text, delimiter))
-    except csv.Error as error:
-        raise AbnError(f"{path} is not a CSV file: {error}. Look for a quote that is never closed.") from None
-    header = next((cells for line, cells in rows if line == header_line), [])
-    records = []
-    for line, cells in rows:
-        if line <= header_line or cells == header or (cells[0].startswith("#") and not any(map(_is_time, cells))):
-            continue
-        if header and any(cells[len(header) :]):
-            raise AbnError(f"{path}, row {line}: more cells than headings. Quote cells that hold a {delimiter!r}.")
-        record = {key: cells[index] if index < len(cells) else "" for key, index in columns.items()}
-        if len(cells) <= max(columns["start"], columns["end"]):
-            raise AbnError(f"{path}, row {line}: no start and end cells. Complete the row or remove it.")
-        records.append((f"{path}, row {line}", record))
-    times = _Times([each.get(key, "") for _, each in records for key in ("start", "end", "duration")], delimiter)
+def _is_total(record: dict[str, str]) -> bool:
+    return bool(_TOTAL.fullmatch(record["video"].lower())) and not record.get("label", "").strip("0123456789")
+
+
+def _refuse_sums(videos: dict[str, VideoTruth]) -> None:
+    """A last row that adds up the others is a total under a name that we do not know."""
+    *others, last = videos.values()
+    above = np.concatenate([np.zeros((0, 2)), *(truth.segments for truth in others)])
+    is_lone = len(above) > 1 and last.labels == [""] and last.segments[0, 0] > above[:, 0].max()
+    if is_lone and np.allclose(last.segments[0], above.sum(axis=0), rtol=0, atol=0.005):
+        raise AbnError(f"{last.where} adds up the rows above it. Remove it or, if it is a segment, move it up.")
+
+
+def read_spreadsheet(path: Path, columns: str | None = None) -> dict[str, VideoTruth]:
+    text, asked = read_text(path), parse_columns(columns)
+    layout = find_layout(text, path, asked)
+    rows = _data_rows(text, layout, path)
+    _check_widths(rows, layout, path)
+    _account_for_columns(rows, layout, asked, path)
+    records = [{role: "".join(row.cells[at : at + 1]) for role, at in layout.columns.items()} for row in rows]
+    time_roles = layout.columns.keys() & {"start", "end", "length", "duration"}
+    times = Times((record[role] for record in records for role in time_roles), layout.delimiter)
+    second_role = "length" if "length" in layout.columns else "end"
     videos: dict[str, VideoTruth] = {}
-    for where, record in records:
+    for row, record in zip(rows, records, strict=True):
+        where = f"{path}, row {row.line}"
+        if _is_total(record):
+            log.warning("%s is a total, and is left out.", where)
+            continue
         if not record["video"]:
             raise AbnError(f"{where}: no video name. Fill it in on every row.")
         subset = subset_name(record["subset"], where) if record.get("subset") else None
@@ -134,8 +99,10 @@ def read_spreadsheet(path: Path) -> dict[str, VideoTruth]:
         if subset != truth.subset:
             raise AbnError(f"{where}: {record['video']} has another subset at {truth.where}. Give it one.")
         if record.get("duration"):
-            truth.duration_seconds = times.seconds(record["duration"], where)
-        if record["start"] or record["end"]:  # both blank lists a video in which nothing happens
-            start, end = (times.seconds(record[key], where) for key in ("start", "end"))
-            truth.add(start, end, record.get("label", ""), where)
+            truth.set_duration(times.seconds(record["duration"], where), where)
+        if record["start"] or record[second_role]:  # both blank lists a video in which nothing happens
+            start, second = (times.seconds(record[role], where) for role in ("start", second_role))
+            truth.add(start, start + second if second_role == "length" else second, record.get("label", ""), where)
+    if videos:
+        _refuse_sums(videos)
     return videos

@@ -1,21 +1,24 @@
-"""The detector stage: one frame to a fixed number of candidate person boxes, as corners in 0..1."""
+"""DETR and its successors, for people."""
 
 import torch
 from torch import Tensor, nn
 
-from abn_core.config import DetectorConfig
+from abn_core.config import ExtractorConfig
 from abn_core.errors import AbnError
-from abn_core.model.weights import IMAGENET_MEAN, IMAGENET_STD, from_hub, normalised
+from abn_core.model.extractors.pixels import IMAGENET_MEAN, IMAGENET_STD, normalised
+from abn_core.model.weights import from_hub
 
 # These were trained on pixels in 0..1, without ImageNet's mean and deviation.
 _UNNORMALISED_FAMILIES = ("rt_detr", "rt_detr_v2", "d_fine")
 
 
 class Detr(nn.Module):
-    def __init__(self, config: DetectorConfig) -> None:
+    def __init__(self, extractor: ExtractorConfig) -> None:
         super().__init__()
         from transformers import AutoModelForObjectDetection
 
+        config = extractor.detector
+        assert config
         self.network = from_hub(AutoModelForObjectDetection, config)
         labels = self.network.config.id2label
         people = [index for index, name in labels.items() if name.lower() == "person"]
@@ -33,11 +36,3 @@ class Detr(nn.Module):
         centre, half = boxes[..., :2], boxes[..., 2:] / 2
         corners = torch.cat([centre - half, centre + half], dim=-1).clamp(0, 1)
         return {"boxes": corners, "box_scores": scores[..., self.person]}
-
-
-def load_detector(config: DetectorConfig) -> nn.Module:
-    if config.kind == "detr":
-        return Detr(config)
-    from abn_core.model.extractors.faster_rcnn import StaticFasterRcnn
-
-    return StaticFasterRcnn(config)

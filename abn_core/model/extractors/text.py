@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from abn_core.config import ExtractorConfig, Pretrained
 from abn_core.errors import AbnError, first_line
 from abn_core.formats.words import read_words, tokenize
-from abn_core.model.extractors.backbone import load_clip
+from abn_core.model.extractors.clip import load_clip
 
 _SHIPPED_VOCABULARY = Path(__file__).parents[2] / "data" / "objects.txt"
 
@@ -35,8 +35,8 @@ class TextEncoder(nn.Module):
         return {"text_embedding": F.normalize(self.projection(summary).float(), dim=-1)}
 
     @torch.no_grad()
-    def embed(self, phrases: Sequence[str]) -> Tensor:
-        token_ids = torch.from_numpy(tokenize(self.tokenizer_json, phrases))
+    def embed(self, phrases: Sequence[str], as_labels: bool = False) -> Tensor:
+        token_ids = torch.from_numpy(tokenize(self.tokenizer_json, phrases, as_labels))
         token_ids = token_ids[:, : int(token_ids.any(dim=0).nonzero().max()) + 1]
         return torch.cat([self(batch)["text_embedding"] for batch in token_ids.split(128)])
 

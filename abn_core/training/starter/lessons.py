@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from abn_core.model.fusion import Streams
-from abn_core.model.heads.boundary.losses import NO_CLASS
+from abn_core.model.heads import Actions
 from abn_core.model.network import Network
 from abn_core.proposals.windows import Timeline, Window, plan_levels
 from abn_core.training.batches import Sample, cut_sample, jittered
@@ -48,8 +48,7 @@ class StarterWindows:
         self._composer, self._rate = Composer(network, self._clips, self._scenes), clips[0].timeline.snippets_per_second
 
     def _cut(self, streams: Streams, timeline: Timeline, window: Window, segments: np.ndarray) -> Sample:
-        classes = np.full(len(segments), NO_CLASS)
-        return cut_sample(streams, timeline, window, segments, classes, self._config.boundary.max_duration_steps)
+        return cut_sample(streams, timeline, window, Actions.unnamed(segments), self._config.head)
 
     def _loosely_cut(
         self, streams: Streams, timeline: Timeline, window: Window, segments: np.ndarray, random: np.random.Generator

@@ -7,14 +7,14 @@ from pathlib import Path
 import torch
 
 from abn_core.config import ModelConfig
-from abn_core.errors import AbnError
+from abn_core.errors import AbnError, UsageError, name_some
 from abn_core.formats.annotations import read_annotations
 from abn_core.formats.annotations.records import VideoTruth
 from abn_core.formats.features import find_features
 from abn_core.presets import Recipe, TrainingConfig
 from abn_core.support.digests import digest
 from abn_core.training.batches import SampleMaker
-from abn_core.training.corpus import FeatureLoader, Video, open_video, pair_videos
+from abn_core.training.corpus import FeatureLoader, describe_split, features_digest, open_annotated, pair_videos
 from abn_core.training.fit import new_network
 from abn_core.training.loop import Job, Trainer, training_device
 from abn_core.training.starter.lessons import StarterWindows
@@ -24,26 +24,28 @@ _WINDOWS_PER_EPOCH = 1600
 _COMPOSED_SHARES = {"spliced": 0.12, "still": 0.03, "burst": 0.17, "phases": 0.28}
 
 
-def annotated_sets(data: Path) -> list[str]:
+def annotated_sets(data: Path, left_out: Sequence[str] = ()) -> list[str]:
     """Folders that hold `videos/` and `annotations.json`."""
-    return sorted(path.parent.name for path in data.glob(f"*/{ANNOTATIONS_FILE}") if (path.parent / "videos").is_dir())
+    names = sorted(path.parent.name for path in data.glob(f"*/{ANNOTATIONS_FILE}") if (path.parent / "videos").is_dir())
+    if unknown := [name for name in left_out if name not in names]:
+        raise UsageError(f"{data} has no set {unknown[0]!r} to leave out. It has {name_some(names)}.")
+    return [name for name in names if name not in left_out]
 
 
-def set_videos(data: Path, features: Path, name: str, subset: str) -> list[Video]:
-    annotations = read_annotations(data / name / ANNOTATIONS_FILE)
-    truths = {key: truth for key, truth in annotations.videos.items() if truth.subset == subset}
-    return pair_videos(truths, find_features(features / name), None) if truths else []
+def training_truths(data: Path, name: str) -> dict[str, VideoTruth]:
+    videos = read_annotations(data / name / ANNOTATIONS_FILE).videos
+    return {key: truth for key, truth in videos.items() if truth.subset == "training"}
 
 
 def train_starter(data: Path, features: Path, output: Path, recipe: Recipe, left_out: Sequence[str] = ()) -> None:
     """Reads only training subsets, and keeps the last epoch."""
     training = TrainingConfig.parse(recipe.training, "The recipe")
-    names = [name for name in annotated_sets(data) if name not in left_out]
-    sets = [videos for name in names if (videos := set_videos(data, features, name, "training"))]
+    truths = {name: training_truths(data, name) for name in annotated_sets(data, left_out)}
+    sets = [pair_videos(each, find_features(features / name), None) for name, each in truths.items() if each]
     if not sets:
         raise AbnError(f"{data} has no folder with videos/ and an {ANNOTATIONS_FILE} that names training videos.")
     sources = find_features(features / CLIPS_FOLDER)
-    clips = [open_video(name, source, VideoTruth(name), None) for name, source in sources.items()]
+    clips = [open_annotated(name, name, source, VideoTruth(name), None) for name, source in sources.items()]
     everything = [video for videos in (*sets, clips) for video in videos]
     torch.manual_seed(training.seed)
     known = [video for videos in sets for video in videos]
@@ -57,5 +59,7 @@ def train_starter(data: Path, features: Path, output: Path, recipe: Recipe, left
     samples = [make for make, share in shares.items() for _ in range(round(share * _WINDOWS_PER_EPOCH))]
     model = ModelConfig(extractor=extractor, network=network.config)
     identity = digest(model.model_dump_json(), training.model_dump_json(), *(video.name for video in everything))
+    split = describe_split(everything, ())
+    job = Job(network, model, training, samples, None, identity, features_digest(everything), split, output)
     with training_device() as device:
-        Trainer(Job(network, model, training, samples, None, identity, output), device).run()
+        Trainer(job, device).run()

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from abn_core.model.heads.boundary.targets import valid_cells
+
 POINTS_PER_BIN = 3
 
 
@@ -22,11 +24,6 @@ def _sample_points(steps: int, durations: int, bins: int) -> np.ndarray:
     low, high = start - (duration + 1) / 2, start + duration + (duration + 1) / 2
     points = low + (high - low) / (bins * POINTS_PER_BIN - 1) * np.arange(bins * POINTS_PER_BIN)
     return points.reshape(steps, durations, bins, POINTS_PER_BIN)
-
-
-def valid_cells(steps: int, durations: int) -> np.ndarray:
-    """[start, duration]: whether the segment ends inside the window."""
-    return np.arange(steps)[:, None] + np.arange(durations) < steps
 
 
 @lru_cache(maxsize=4)
@@ -77,9 +74,10 @@ class FactoredMatching(nn.Module):
         # Sums of sines cancel, which reduced precision would not survive.
         with torch.autocast(sequence.device.type, enabled=False):
             sequence = sequence.float()
-            projected = (self.to_spectrum @ sequence @ self.weight).reshape(-1, frequencies, 2 * self.bins, width)
+            spectrum = self.to_spectrum @ sequence  # [batch, 2 * frequency, input]
+            projected = (spectrum @ self.weight).reshape(-1, frequencies, 2 * self.bins, width)
             mixed = (self.mixing @ projected).reshape(-1, 2 * frequencies, self.durations * width)
-            extra = self.first_snippet_extra @ (sequence[:, 0] @ self.weight).reshape(-1, self.bins, width)
-            shape = (-1, self.steps, self.durations, width)
-            cells = (self.from_spectrum @ mixed).reshape(shape) + extra.reshape(shape)
-            return torch.addcmul(self.bias, cells, self.valid)
+            cells = (self.from_spectrum @ mixed).reshape(-1, self.steps, self.durations, width)
+            first_snippet = (sequence[:, 0] @ self.weight).reshape(-1, self.bins, width)
+            extra = (self.first_snippet_extra @ first_snippet).reshape(-1, self.steps, self.durations, width)
+            return torch.addcmul(self.bias, cells + extra, self.valid)

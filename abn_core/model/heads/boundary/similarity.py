@@ -25,11 +25,9 @@ class SimilarityCues(nn.Module):
     def __init__(self, steps: int, durations: int) -> None:
         super().__init__()
         self.steps, self.durations = steps, durations
-        at, reach = np.arange(steps), np.array(_NOVELTY_STEPS)[:, None]
-        contrasts = _mean_weights(at - reach, at + 0 * reach, steps) - _mean_weights(
-            at + 1 + 0 * reach, at + 1 + reach, steps
-        )
-        start, length = np.meshgrid(at, np.arange(1, durations + 1), indexing="ij")
+        at, reach = np.meshgrid(np.arange(steps), _NOVELTY_STEPS)
+        contrasts = _mean_weights(at - reach, at, steps) - _mean_weights(at + 1, at + 1 + reach, steps)
+        start, length = np.meshgrid(np.arange(steps), np.arange(1, durations + 1), indexing="ij")
         end, flank = np.minimum(start + length, steps), np.maximum(1, length // 4)
         inside = (start, end)
         before = (np.maximum(start - flank, 0), np.maximum(start, 1))
@@ -48,15 +46,17 @@ class SimilarityCues(nn.Module):
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """[batch, step, width] to [batch, step, STEP_CUES] and [batch, start, duration, CELL_CUES]."""
         centred = features - features.mean(dim=1, keepdim=True)
-        oddness = (centred * centred).mean(dim=2)
-        spread = oddness.mean(dim=1, keepdim=True) + _FLOOR
-        gram = centred @ centred.transpose(1, 2) / (spread[..., None] * int(features.shape[2]))
+        oddness = (centred * centred).mean(dim=2)  # [batch, step]
+        spread = oddness.mean(dim=1, keepdim=True) + _FLOOR  # [batch, 1]
+        gram = centred @ centred.transpose(1, 2) / (spread[..., None] * int(features.shape[2]))  # [batch, step, step]
         distances = (oddness[:, :, None] + oddness[:, None]) / spread[..., None] - 2 * gram
-        novelty = ((self.contrasts @ gram) * self.contrasts).sum(dim=2).reshape(-1, len(_NOVELTY_STEPS), self.steps)
+        novelty = ((self.contrasts @ gram) * self.contrasts).sum(dim=2)  # between the stretches on either side
+        novelty = novelty.reshape(-1, len(_NOVELTY_STEPS), self.steps)
         recurrence = torch.exp(-4 * distances).mean(dim=2)
         own = torch.stack([oddness / spread, recurrence], dim=1)
         step_cues = (torch.cat([novelty, own], dim=1).clamp(min=0) + 1e-4).sqrt()
-        step_cues = torch.cat([step_cues, (spread.log() / 2 + 1)[..., None].expand(-1, 1, self.steps)], dim=1)
+        liveliness = (spread.log() / 2 + 1)[..., None].expand(-1, 1, self.steps)
+        step_cues = torch.cat([step_cues, liveliness], dim=1)  # [batch, STEP_CUES, step]
 
         # The mean distance between any two stretches is four look-ups in a summed-area table.
         table = (self.running_sum @ distances @ self.running_sum.T).flatten(1)

@@ -13,11 +13,13 @@ import numpy as np
 
 from abn_core.config import Decoding
 from abn_core.proposals.candidates import Candidates
+from abn_core.proposals.pools import Weigher
 from abn_core.proposals.segments import recall_credit, temporal_iou
+from abn_core.proposals.suppression import Quota
 from abn_core.proposals.windows import Window
 from abn_core.stages import Arrays
 
-_MIN_GAIN = 1e-30
+_MIN_SCORE = 1e-30
 
 
 @lru_cache(maxsize=2)
@@ -38,10 +40,11 @@ class _Belief:
 class _Gains:
     """What each of a window's cells would add. Made only for windows that come near the top."""
 
-    def __init__(self, belief: _Belief, durations: int) -> None:
+    def __init__(self, belief: _Belief, durations: int, weigh: Weigher | None) -> None:
         self._belief, (self._cells, self._credits) = belief, _grid(belief.window.steps, durations)
         self._segments, is_inside, is_owned = belief.window.place(self._cells, belief.duration_seconds)
         self._chances, self._owned = belief.chances * is_inside, np.flatnonzero(is_owned)
+        self._weights = weigh(self._segments[self._owned]) if weigh and len(self._owned) else 1.0
         self._earned = np.zeros(len(self._cells), np.float32)
 
     def discount(self, proposals: list[np.ndarray]) -> None:
@@ -49,11 +52,15 @@ class _Gains:
         np.maximum(self._earned, credits.max(axis=0, initial=0), out=self._earned)
 
     def best(self) -> tuple[float, int]:
+        """The highest score and its cell; a negative score if the window proposes nothing."""
+        if not len(self._owned):
+            return -1.0, 0
         added = self._credits[self._owned]
         added -= self._earned
         # Not `@`: the BLAS threads would go on spinning on the cores that the network needs next.
         gains = np.einsum("pc,c->p", np.maximum(added, 0, out=added), self._chances)
-        return (float(gains.max()), int(self._owned[gains.argmax()])) if len(gains) else (0.0, 0)
+        scores = -np.expm1(-gains.astype(np.float64)) * self._weights  # from an expected count to the chance of any
+        return float(scores.max()), int(self._owned[scores.argmax()])
 
     def take(self, cell: int, score: float) -> Candidates:
         np.maximum(self._earned, self._credits[cell], out=self._earned)  # exact, where seconds would round
@@ -61,44 +68,40 @@ class _Gains:
         return Candidates.of_cells(self._cells[[cell]], self._segments[[cell]], np.array([score]), steps, class_logits)
 
 
-def _score(gain: float) -> float:
-    """From an expected number of actions to the chance of any."""
-    return float(-np.expm1(-gain))
-
-
 class CoveragePool:
-    def __init__(self, decoding: Decoding, durations: int, top_k: int, min_score: float) -> None:
-        self._power, self._durations, self._top_k, self._min_score = decoding.density_power, durations, top_k, min_score
-        self._beliefs: list[tuple[tuple[float, int], _Belief]] = []  # each with its best gain and cell
+    def __init__(self, decoding: Decoding, durations: int, quota: Quota, weigh: Weigher | None = None) -> None:
+        self._power, self._durations, self._quota, self._weigh = decoding.density_power, durations, quota, weigh
+        self._beliefs: list[tuple[tuple[float, int], _Belief]] = []  # each with its best score and cell
 
     def add(self, maps: Arrays, window: Window, duration_seconds: float) -> None:
         first, last = _grid(window.steps, self._durations)[0].T
         chances = maps["confidence"][1, last - first - 1, first] ** self._power
         belief = _Belief(window, duration_seconds, chances, maps.get("class_logits"))
-        self._beliefs.append((_Gains(belief, self._durations).best(), belief))
+        self._beliefs.append((_Gains(belief, self._durations, self._weigh).best(), belief))
 
     def forget_before(self, seconds: float) -> None:
         self._beliefs = [(best, each) for best, each in self._beliefs if each.window.owned_seconds[1] >= seconds]
 
     def best(self) -> Candidates:
-        """Gains only fall, so a window is brought up to date only when its last known gain is the highest."""
-        queue = sorted((-gain, index, cell) for index, ((gain, cell), _) in enumerate(self._beliefs))
+        """Scores only fall, so a window is brought up to date only when its last known score is the highest."""
+        queue = sorted((-score, index, cell) for index, ((score, cell), _) in enumerate(self._beliefs))
         spans = np.reshape([(each.window.start_seconds, each.window.end_seconds) for _, each in self._beliefs], (-1, 2))
         opened: dict[int, _Gains] = {}
         unseen: dict[int, list[np.ndarray]] = defaultdict(list)
-        found: list[Candidates] = []
-        while queue and len(found) < self._top_k:
+        found, scores = list[Candidates](), list[float]()
+        while queue:
             loss, index, cell = queue[0]
-            if found and (-loss < _MIN_GAIN or _score(-loss) < self._min_score):
+            if -loss < (_MIN_SCORE if found else 0) or not self._quota.wants(-loss, scores):
                 break
             if index not in opened:
-                opened[index] = _Gains(self._beliefs[index][1], self._durations)
+                opened[index] = _Gains(self._beliefs[index][1], self._durations, self._weigh)
             if index not in unseen:
-                found.append(opened[index].take(cell, _score(-loss)))
+                found.append(opened[index].take(cell, -loss))
+                scores.append(-loss)
                 start, end = segment = found[-1].segments[0]
                 for overlapping in np.flatnonzero((spans[:, 0] < end) & (start < spans[:, 1])).tolist():
                     unseen[overlapping].append(segment)
             opened[index].discount(unseen.pop(index))
-            gain, cell = opened[index].best()
-            heapq.heapreplace(queue, (-gain, index, cell))
+            score, cell = opened[index].best()
+            heapq.heapreplace(queue, (-score, index, cell))
         return Candidates.joined(found)

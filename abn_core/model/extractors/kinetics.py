@@ -5,6 +5,11 @@ from collections import OrderedDict
 import torch
 from torch import Tensor, nn
 
+from abn_core.config import ExtractorConfig
+from abn_core.errors import AbnError
+from abn_core.model.extractors.pixels import normalised
+from abn_core.model.weights import load_every_key, read_weights_file
+
 _SLOW_TEMPORAL_KERNELS = (1, 1, 3, 3)
 _FAST_FRAMES_PER_SLOW = 4
 _SLOW_WIDTH_PER_FAST = 8
@@ -102,3 +107,32 @@ class SlowFast(nn.Module):
         for block in self.blocks:
             slow, fast = block(slow, fast)
         return torch.cat([slow.mean(dim=2), fast.mean(dim=2)], dim=1)
+
+
+class _KineticsBackbone(nn.Module):
+    def __init__(self, resnet: nn.Module, location: str, classifier_prefix: str) -> None:
+        super().__init__()
+        self.resnet = resnet
+        saved = read_weights_file(location)
+        saved = saved.get("model_state", saved)
+        load_every_key(resnet, {key: value for key, value in saved.items() if classifier_prefix not in key}, location)
+
+    def forward(self, frames: Tensor) -> dict[str, Tensor]:
+        count, side = int(frames.shape[1]), int(frames.shape[2])
+        pixels = normalised(frames.flatten(0, 1), (0.45,) * 3, (0.225,) * 3, self)
+        clip = pixels.reshape(-1, count, 3, side, side).transpose(1, 2)  # [N, 3, frames, side, side]
+        return {"feature_map": self.resnet(clip).float()}
+
+
+class SlowOnlyBackbone(_KineticsBackbone):
+    def __init__(self, extractor: ExtractorConfig) -> None:
+        config = extractor.backbone
+        super().__init__(SlowOnly(config.stage_depths, config.stem_width), config.weights, "blocks.5.proj.")
+
+
+class SlowFastBackbone(_KineticsBackbone):
+    def __init__(self, extractor: ExtractorConfig) -> None:
+        if extractor.backbone_frames % _FAST_FRAMES_PER_SLOW:
+            raise AbnError(f"SlowFast cannot run on {extractor.backbone_frames} frames. Give it a multiple of four.")
+        config = extractor.backbone
+        super().__init__(SlowFast(config.stage_depths, config.stem_width), config.weights, "blocks.6.proj.")

@@ -1,0 +1,46 @@
+"""ActivityNet's JSON."""
+
+from pathlib import Path
+from typing import Any
+
+from abn_core.errors import AbnError
+from abn_core.formats.annotations.records import Annotations, VideoTruth, subset_name
+from abn_core.formats.words import tidy
+from abn_core.support.text_files import read_json
+
+MALFORMED = (KeyError, TypeError, ValueError, AttributeError, OverflowError)
+
+
+def entry_segment(entry: Any) -> tuple[float, float]:
+    start, end = entry["segment"]
+    if not isinstance(entry["segment"], list) or isinstance(start, bool) or isinstance(end, bool):
+        raise TypeError
+    return float(start), float(end)
+
+
+def entry_label(entry: Any) -> str:
+    return "" if entry.get("label") is None else tidy(str(entry["label"]))
+
+
+def read_activitynet(path: Path) -> Annotations:
+    """ActivityNet's JSON, and the BMN and ActionFormer dialects of it."""
+    document = read_json(path)
+    if not isinstance(document, dict) or not isinstance(database := document.get("database", document), dict):
+        raise AbnError(f'{path} is not an annotation file. Expected {{"database": {{"video": {{...}}}}}}.')
+    if "results" in database:
+        raise AbnError(f"{path} holds predictions, not annotations. Check the order of the files.")
+    videos = {}
+    for name, video in database.items():
+        where = row = f"{path}, video {name}"
+        try:
+            subset = subset_name(video["subset"], where) if video.get("subset") else None
+            duration = video.get("duration", video.get("duration_second"))
+            videos[name] = truth = VideoTruth(where, subset)
+            if duration is not None:
+                truth.set_duration(float(duration), where)
+            for number, entry in enumerate(video["annotations"], start=1):
+                row = f"{where}, segment {number}"
+                truth.add(*entry_segment(entry), entry_label(entry), row)
+        except MALFORMED:
+            raise AbnError(f'{row}: expected "annotations": [{{"segment": [start, end]}}], in seconds.') from None
+    return Annotations(path, videos, document.get("taxonomy") or [])
