@@ -1,4 +1,4 @@
-# Build from the project's root: docker build -f model_repository/Dockerfile -t abn-serve:0.1.0 .
+# Build from the project's root: docker build -f model_repository/Dockerfile -t abn-serve:0.2.0 .
 FROM nvcr.io/nvidia/tritonserver:26.12-py3
 
 RUN apt-get update \

@@ -5,7 +5,7 @@ services:
     build:
       context: ..
       dockerfile: model_repository/Dockerfile
-    image: abn-serve:0.1.0
+    image: abn-serve:0.2.0
     ports:
       - 127.0.0.1:8000:8000 # HTTP
       - 127.0.0.1:8001:8001 # gRPC

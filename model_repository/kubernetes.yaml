@@ -23,7 +23,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: triton
-          image: abn-serve:0.1.0
+          image: abn-serve:0.2.0
           ports:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 8001}
@@ -39,9 +39,12 @@ spec:
           readinessProbe:
             httpGet: {path: /v2/health/ready, port: http}
             timeoutSeconds: 5
+          # Triton stays `live` with a dead model. abn-serve restarts it then, and gets two minutes before the pod goes.
           livenessProbe:
-            httpGet: {path: /v2/health/live, port: http}
+            httpGet: {path: /v2/health/ready, port: http}
             timeoutSeconds: 5
+            periodSeconds: 10
+            failureThreshold: 12
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

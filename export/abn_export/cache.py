@@ -1,44 +1,68 @@
-"""The cache of exported models: the one place where the client calls the exporter."""
+"""Exports a model into the cache when it is first needed, for those who run it without an export of their own."""
 
+import json
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
-from filelock import FileLock
-
-from abn_core import __version__
-from abn_core.engines.tensorrt import local_plan_record
+import abn_core
+from abn_core.config import ModelConfig
+from abn_core.engines import choose_engine, engine_class
 from abn_core.errors import AbnError
-from abn_core.formats.checkpoint import CHECKPOINT_FILES, STARTER, read_config
+from abn_core.formats.checkpoint import CHECKPOINT_FILES, SPLIT_FILE, STARTER, read_config
+from abn_core.formats.plans import local_plan_record
 from abn_core.formats.repository import Repository
-from abn_core.presets import extractor_only
-from abn_core.presets.profiles import PROFILES
-from abn_core.support.cache_folder import cache_directory, is_sealed, seal, tree_stamp
-from abn_core.support.console import log
-from abn_core.support.digests import digest, file_digest
+from abn_core.support.cache_folder import cache_directory, cache_entry, tree_stamp
+from abn_core.support.console import log, run_app
+from abn_core.support.digests import digest, file_digest, source_digest
+from abn_core.support.hardware import gpu_name
+
+_CACHE_BYTES = 6 << 30
 
 
-def cached_repository(profile: str = "default", preset: str | None = None) -> Repository:
-    """The starter model, or only a preset's extractor. A cache that is stale or was tampered with is made anew."""
-    config = extractor_only(preset) if preset else read_config(STARTER)
-    assert config.extractor
-    if preset and config.extractor == read_config(STARTER).extractor:
-        return cached_repository(profile)
-    name = f"extractor-{digest(config.model_dump_json())}" if preset else "starter"
-    home = cache_directory() / f"{name}-{profile}-{__version__}"
-    plans = None if PROFILES[profile].int8 else local_plan_record("")
-    parts = (config.extractor.backbone, config.extractor.detector, config.extractor.clip)
+@cache
+def code_digest() -> str:
+    return source_digest(Path(abn_core.__file__).parent, Path(__file__).parent)
+
+
+def cached_repository(source: Path | ModelConfig = STARTER, profile: str = "default") -> Repository:
+    """`source` is a checkpoint, or the config of an extractor. An entry that was tampered with is made anew."""
+    if isinstance(source, ModelConfig) and source.extractor == read_config(STARTER).extractor:
+        source = STARTER
+    config = read_config(source) if isinstance(source, Path) else source
+    parts = (config.extractor.backbone, config.extractor.detector, config.extractor.clip) if config.extractor else ()
     local_weights = [tree_stamp(Path(part.weights)) for part in parts if part and Path(part.weights).exists()]
-    key = digest(repr(plans), *local_weights, *(file_digest(STARTER / file) for file in CHECKPOINT_FILES if not preset))
-    with FileLock(f"{home}.lock"):
-        if not is_sealed(home, key):
+    stored = [source / name for name in (*CHECKPOINT_FILES, SPLIT_FILE)] if isinstance(source, Path) else []
+    contents = [file_digest(path) for path in stored if path.exists()]
+    machine = f"{gpu_name()} {local_plan_record('')}"
+    key = digest(config.model_dump_json(), profile, machine, code_digest(), *local_weights, *contents)
+    home = cache_directory() / "models" / key
+    with cache_entry(home, key, _CACHE_BYTES) as is_ready:
+        if not is_ready:
             log.info("Preparing the model in %s. This happens once, and may download about 1 GB.", home)
-            source = ["--preset", preset] if preset else []
+            job = {"output": str(home), "profile": profile, "source": str(source) if stored else config.model_dump()}
             # In its own process, so that this one never carries torch.
-            export = [sys.executable, "-m", "abn_export", "--output", str(home), "--profile", profile, *source]
-            if subprocess.run(
-                export + ["--trt", "fp16"] * bool(plans), stdin=subprocess.DEVNULL, stdout=2, check=False
-            ).returncode:
+            export = subprocess.run(
+                [sys.executable, "-m", __name__], input=json.dumps(job).encode(), stdout=2, check=False
+            )
+            if export.returncode:
                 raise AbnError("The model could not be prepared; the cause is above.")
-            seal(home, key)
         return Repository.open(home)
+
+
+def _export_job() -> None:
+    from abn_export.build.exporter import ExportOptions, export_repository
+
+    job = json.load(sys.stdin)
+    source = Path(job["source"]) if isinstance(job["source"], str) else ModelConfig.parse(job["source"], "The preset")
+    options = ExportOptions("fp16" if local_plan_record("") else None, job["profile"])
+    repository = export_repository(source, Path(job["output"]), options)
+    name, on_gpu = choose_engine(repository)
+    engine = engine_class(name)(repository, on_gpu)
+    for stage in repository.manifest.stages:  # whatever an engine keeps for next time, it makes now
+        engine.stage(stage)
+
+
+if __name__ == "__main__":
+    run_app(_export_job)

@@ -36,6 +36,8 @@ def test_kubernetes_manifests_fit_the_schema_and_stay_inside_the_cluster():
         kubernetes_validate.validate(document, "1.34", strict=True)
     assert documents["Service"]["spec"]["type"] == "ClusterIP"
     assert documents["Deployment"]["spec"]["template"]["spec"]["securityContext"]["runAsNonRoot"]
+    (container,) = documents["Deployment"]["spec"]["template"]["spec"]["containers"]
+    assert container["livenessProbe"]["httpGet"]["path"] == "/v2/health/ready"
 
 
 def test_the_entry_script_serves_a_chosen_version_without_the_packages_that_the_image_lacks(
@@ -46,7 +48,7 @@ def test_the_entry_script_serves_a_chosen_version_without_the_packages_that_the_
     export_repository(
         other_checkpoint, shutil.copytree(repository, tmp_path / "models"), ExportOptions(add_version=True)
     )
-    for name in ("torch", "transformers", "onnx", "av", "safetensors", "jinja2", "psutil"):
+    for name in ("torch", "transformers", "onnx", "av", "safetensors", "jinja2"):
         (tmp_path / f"{name}.py").write_text("raise ImportError('not in the image')")
     environment = os.environ | {
         "ABN_REPOSITORY": str(tmp_path / "models"),
@@ -54,7 +56,7 @@ def test_the_entry_script_serves_a_chosen_version_without_the_packages_that_the_
         "PYTHONPATH": str(tmp_path),
     }
     environment["PATH"] = f"{COMMANDS}{os.pathsep}{os.environ['PATH']}"
-    subprocess.run([sys.executable, "-c", "import abn_export.build.plans"], env=environment, check=True)
+    subprocess.run([sys.executable, "-c", "import abn_export.plans"], env=environment, check=True)
     for version, options in ((2, []), (1, ["--model-version=1"])):
         ports = Ports.free()
         arguments = [

@@ -9,18 +9,21 @@ import onnx
 import pytest
 
 from abn_client import Model
-from abn_core.engines.onnx_runtime import OnnxEngine
-from abn_core.engines.tensorrt import PLAN_FILE, RECORD_FILE, PlanRecord, installed, why_plan_is_unusable
+from abn_core.config import NetworkConfig
 from abn_core.errors import AbnError
-from abn_core.formats.repository import Repository
+from abn_core.formats.checkpoint import STARTER
+from abn_core.formats.plans import PLAN_FILE, RECORD_FILE, PlanRecord, installed, why_plan_is_unusable
+from abn_core.formats.repository import Manifest, Repository
+from abn_core.presets import extractor_only
+from abn_core.stages import MeasuredWidths, chain_inputs, declare_stages
 from abn_core.support.cache_folder import tree_stamp
+from abn_core.support.hardware import gpu_name
 from abn_export.build import graphs
 from abn_export.build.exporter import ExportOptions, export_repository
-from abn_export.build.sample_inputs import sample_inputs
-from abn_export.triton.configs import read_config
+from abn_export.triton.configs import model_configs, read_model_config
 from abn_export.triton.install import find_triton
 from abn_export.triton.server import Ports
-from support.helpers import assert_same_proposals, run, table
+from support.helpers import run, table
 
 
 @pytest.fixture
@@ -80,9 +83,56 @@ def test_a_damaged_repository_is_named(copy):
         Model(copy)
 
 
-def test_pytorch_runs_the_same_pipeline(repository, model, clip):
-    with Model(repository, runner="torch") as eager:
-        assert_same_proposals(eager.infer(clip, top_k=10), model.infer(clip, top_k=10))
+@pytest.mark.parametrize(("runner", "tolerance"), [("torch", 1e-3), ("openvino", 3e-2)])
+def test_every_engine_runs_the_same_pipeline(runner, tolerance, repository, clip):
+    with Model(repository, runner=runner) as other, Model(repository, runner="onnx") as exact:
+        found, expected = (sorted(table(each.infer(clip, top_k=5)).tolist()) for each in (other, exact))
+    np.testing.assert_allclose(found, expected, atol=tolerance)
+
+
+def test_a_plain_export_loses_no_model_and_no_tuning(copy, checkpoint, other_checkpoint):
+    def export(source, **options):
+        return export_repository(source, copy, ExportOptions(**options))
+
+    config, first = copy / "abn_backbone/config.pbtxt", Repository.open(copy).manifest.fingerprint
+    tuned = (
+        config.read_text().replace("max_queue_size: 64", "max_queue_size: 9") + "instance_group { count: 3 } # ours\n"
+    )
+    config.write_text(tuned)
+    second = export(other_checkpoint).manifest.fingerprint
+    assert export(other_checkpoint).version == 2  # the same model takes its own place
+    assert (Repository.versions(copy), config.read_text()) == ([1, 2], tuned)
+
+    reshaped = export(checkpoint, profile="accurate")
+    carried = read_model_config(config)
+    assert (carried.instance_group[0].count, carried.dynamic_batching.default_queue_policy.max_queue_size) == (3, 9)
+    assert tuple(carried.input[0].dims) == reshaped.manifest.stages["backbone"].inputs[0].shape
+    export(other_checkpoint, profile="accurate")
+    (retired,) = copy.glob("abn_manifest/retired/*")
+    for version, (fingerprint, source) in enumerate(((first, checkpoint), (second, other_checkpoint)), start=1):
+        kept = Repository.open(retired, version)
+        assert kept.manifest.fingerprint == fingerprint
+        assert (kept.checkpoint / "model.safetensors").read_bytes() == (source / "model.safetensors").read_bytes()
+
+
+def test_a_checkpoint_is_never_an_output_and_runs_as_itself(checkpoint, model, clip):
+    with pytest.raises(AbnError, match="is a checkpoint"):
+        export_repository(STARTER, checkpoint, ExportOptions())
+    with Model(checkpoint) as direct:
+        assert direct.infer(clip).fingerprint == model.pipeline.manifest.fingerprint
+
+
+@pytest.mark.parametrize("preset", ["abn-activitynet", "abn-thumos", "slowfast"])
+def test_the_papers_presets_ask_for_batches_that_fit(preset):
+    network = NetworkConfig(inputs={"environment": 2048, "agents": 2048}, fusion={})
+    config = extractor_only(preset).changed(network=network.model_dump())
+    widths = MeasuredWidths(candidate_boxes=32, map_channels=2048, map_cells=8, environment=2048, feature=2048)
+    manifest = Manifest(
+        fingerprint="0" * 16, extractor_fingerprint="", config=config, stages=declare_stages(config, widths)
+    )
+    chain = manifest.route("snippets")
+    assert 2 <= chain[0].max_batch <= (64 << 20) / sum(each.item_bytes for each in chain_inputs(chain))
+    assert "abn_window" not in model_configs(manifest)
 
 
 @pytest.mark.parametrize("profile", ["fast", "accurate"])
@@ -91,11 +141,6 @@ def test_profiles_find_the_same_actions(profile, checkpoint, model, clip, tmp_pa
     with Model(repository.root) as profiled:
         spans = [np.sort(table(each.infer(clip, top_k=5))[:, :2], axis=0) for each in (profiled, model)]
     np.testing.assert_allclose(*spans, atol=0.7)
-    backbone, spec = OnnxEngine(repository.graph("backbone")), repository.manifest.stages["backbone"]
-    frames = sample_inputs(spec, 2, {})["frames"]
-    np.testing.assert_allclose(
-        backbone({"frames": frames[:1]})["embedding"], backbone({"frames": frames})["embedding"][:1], atol=1e-5
-    )
 
 
 @pytest.fixture(scope="module")
@@ -117,7 +162,8 @@ def test_fp16_export_says_what_it_built_and_writes_no_placeholder(fp16):
         onnx.checker.check_model(graph, full_check=True)
         is_half = any(each.data_type == onnx.TensorProto.FLOAT16 for each in graph.graph.initializer)
         assert is_half == (stage not in ("fusion", "boundary"))
-        assert read_config(repository.folder(stage).parent / "config.pbtxt").platform == "tensorrt_plan"
+        assert read_model_config(repository.folder(stage).parent / "config.pbtxt").platform == "tensorrt_plan"
+        assert read_model_config(repository.folder(stage).parent / "config.pbtxt").instance_group[0].gpus == [0]
 
 
 def rejected_configs(root, tmp_path):
@@ -145,7 +191,12 @@ def rejected_configs(root, tmp_path):
 
 
 def test_triton_accepts_the_native_configs_and_would_refuse_a_wrong_one(copy, fp16, tmp_path):
-    for root in (copy, fp16[1].root):
+    plans = shutil.copytree(fp16[1].root, tmp_path / "plans")
+    for path in plans.glob("*/config.pbtxt") if gpu_name() is None else ():  # Triton would look for the GPU first
+        path.write_text(
+            path.read_text().replace("  kind: KIND_GPU\n", "  kind: KIND_CPU\n").replace("  gpus: [0]\n", "")
+        )
+    for root in (copy, plans):
         rejected, log = rejected_configs(root, tmp_path)
         assert not rejected, log
     config = copy / "abn_boundary/config.pbtxt"

@@ -1,6 +1,7 @@
 """Starting and stopping a real Triton."""
 
 import os
+import shutil
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,8 @@ import pytest
 from abn_client import AbnError, ConnectionOptions, Model
 from abn_client.runners.status import server_status
 from abn_core.formats.repository import Repository
+from abn_export.triton.configs import read_model_config
+from abn_export.triton.layout import lay_out
 from abn_export.triton.server import Ports, serving
 from support.helpers import assert_same_proposals, command, once_at, run, wait_for
 
@@ -101,3 +104,29 @@ def test_abn_serve_listens_on_loopback_and_stops_cleanly_under_an_open_stream(re
             process.terminate()
             assert process.wait(30) == 0
     wait_for(lambda: all(not child.is_running() or child.status() == "zombie" for child in children))
+
+
+def test_a_models_process_that_dies_is_replaced(repository, model, clip):
+    with abn_serve(repository, ports := Ports.free()) as process:
+        next(line for line in process.stderr if line.startswith("Ready"))
+        stubs = triton_under(process.pid, ports.grpc).children()
+        doomed = next(each for each in stubs if "abn_fusion" in " ".join(each.cmdline()))
+        progress, _ = once_at(12, doomed.kill)
+        with Model(url=f"127.0.0.1:{ports.grpc}", connection=ConnectionOptions(retry_seconds=90)) as remote:
+            assert_same_proposals(remote.infer(clip, top_k=20, progress=progress), model.infer(clip, top_k=20))
+        assert next(line for line in process.stderr if "starts again" in line).startswith(
+            "warning: A model's process died"
+        )
+
+
+def test_the_python_backend_keeps_the_users_instances_and_batching(repository, tmp_path):
+    config = shutil.copytree(repository, tmp_path / "models") / "abn_backbone/config.pbtxt"
+    batching = config.read_text().replace("dynamic_batching {", "dynamic_batching { preferred_batch_size: [7]")
+    config.write_text(batching + "instance_group { count: 3 }")
+    lay_out(Repository.open(tmp_path / "models"), tmp_path / "no-backends", tmp_path / "served")
+    served = read_model_config(tmp_path / "served/abn_backbone/config.pbtxt")
+    assert (served.backend, served.instance_group[0].count, served.dynamic_batching.preferred_batch_size) == (
+        "python",
+        3,
+        [7],
+    )

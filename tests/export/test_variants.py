@@ -8,14 +8,13 @@ import pytest
 import tomli_w
 
 from abn_client import Model
-from abn_core.engines.tensorrt import installed
 from abn_core.formats.annotations import read_annotations
+from abn_core.formats.plans import installed
 from abn_core.training.fit import FitOptions, fit
-from abn_core.training.predict import predict_from_checkpoint
 from abn_export.build.exporter import ExportOptions, export_repository
-from abn_export.build.plans import build_engine
+from abn_export.plans import build_engine
 from abn_export.triton.server import serving
-from support.helpers import RUNS_SLOW_TESTS, extract_with, run, table
+from support.helpers import RUNS_SLOW_TESTS, extract_with, predicted, run, table
 from support.tiny_models import DEPTHS, RCNN
 
 XCLIP = {"kind": "xclip", "weights": "xclip", "frame_pixels": 64}
@@ -25,6 +24,7 @@ SLOWONLY = {"backbone": RESNET | {"weights": "slowonly.pyth"}, "detector": DETR,
 NARROW = {"projected_width": 16, "feedforward_width": 8}
 VARIANTS = {
     "auto": {"base": "tiny.toml"},
+    "key frames, persons from the map": {"base": "key-frames.toml", "extractor": {}},
     "environment-only": {"base": "tiny.toml", "fusion": {"agents": False}},
     "agent-only": {"base": "tiny.toml", "fusion": {"environment": False}},
     "aoe": {"base": "tiny.toml", "fusion": {"objects": True, "attention": "adaptive"}},
@@ -90,9 +90,11 @@ def test_variant(name, pretrained, dataset, features, tmp_path):
     video = dataset / "videos/video7.mp4"
     with Model(repository.root) as model:
         embedded = model.infer(video, top_k=5)
-    stored = predict_from_checkpoint(tmp_path / "checkpoint", features, read_annotations(annotations).subset("val"), 5)
+    stored = predicted(tmp_path / "checkpoint", features, annotations, 5)
     np.testing.assert_allclose(stored["video7"].scores, table(embedded)[:, 2], atol=2e-3)
-    assert {each.label for each in embedded.proposals} == {"slide"}
+    # A network that ignored its input would pass the line above.
+    other = predicted(tmp_path / "checkpoint", features, annotations, 5, "training")["video0"]
+    assert np.abs(other.scores - stored["video7"].scores).max() > 0
     if not RUNS_SLOW_TESTS:
         return
     with serving(repository) as server, Model(url=server.url()) as model:
@@ -140,7 +142,7 @@ def test_outside_features_train_and_serve(form, dataset, tmp_path):
     fit(tmp_path / "features", annotations.path, tmp_path / "checkpoint", FitOptions(str(tmp_path / "recipe.toml")))
     repository = export_repository(tmp_path / "checkpoint", tmp_path / "repository", ExportOptions())
     assert "backbone" not in repository.manifest.stages
-    expected = predict_from_checkpoint(tmp_path / "checkpoint", tmp_path / "features", annotations.subset("val"), 3)
+    expected = predicted(tmp_path / "checkpoint", tmp_path / "features", annotations.path, 3)
     with serving(repository) as server:
         done = run(
             "abn-client", "infer", tmp_path / "features", "--url", server.url(), "--format", "json", "--top-k", 3

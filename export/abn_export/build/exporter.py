@@ -11,25 +11,25 @@ from torch import nn
 from abn_core import __version__
 from abn_core.config import ModelConfig
 from abn_core.engines.onnx_runtime import OnnxEngine
-from abn_core.errors import AbnError, UsageError
-from abn_core.formats.checkpoint import CHECKPOINT_FILES, read_config
-from abn_core.formats.repository import MODEL_NAMES, Manifest, Precision, Repository, served_name
-from abn_core.formats.words import label_prompt, tokenize
+from abn_core.engines.parity import check_parity
+from abn_core.engines.sample_inputs import sample_inputs
+from abn_core.formats.checkpoint import CHECKPOINT_FILES, SPLIT_FILE, Split, read_config, read_split
+from abn_core.formats.repository import Manifest, Precision, Repository
+from abn_core.formats.words import tokenize
 from abn_core.model.extractors.text import TextEncoder
-from abn_core.model.network import Network, load_network
-from abn_core.model.stage_modules import HALVED_STAGES, Stage, load_stages
+from abn_core.model.network import load_network
+from abn_core.model.stage_modules import Stage, load_stages
 from abn_core.presets.profiles import PROFILES
-from abn_core.stages import Arrays
-from abn_core.support.atomic import link_tree, replacing_directory, settled, write_text
+from abn_core.stages import PRETRAINED_STAGES, Arrays
+from abn_core.support.atomic import replacing_directory, settled, write_text
 from abn_core.support.console import log
 from abn_core.support.digests import digest
-from abn_export.build import graphs, plans
-from abn_export.build.parity import check_parity
-from abn_export.build.sample_inputs import sample_inputs
-from abn_export.triton.configs import CONFIG_FILE, config_text, copy_backend_model, model_configs
+from abn_core.support.hardware import gpu_name
+from abn_export import plans
+from abn_export.build import graphs
+from abn_export.build.versions import OUR_FOLDERS, check_only_ours, make_room
 
 _TRACED_BATCH, _CHECKED_BATCH = 1, 2  # different, so that a batch size frozen into a graph fails the check
-_OUR_FOLDERS = {served_name(name) for name in MODEL_NAMES}
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class ExportOptions:
     trt: Precision | None = None
     profile: str = "default"
     add_version: bool = False
+    precision: Precision | None = None  # unset: that of `trt`, else fp16 with a GPU and fp32 without
 
 
 def _weights_digest(module: nn.Module) -> str:
@@ -49,16 +50,17 @@ def _kinetics_labels() -> tuple[str, ...]:
     return tuple(R3D_18_Weights.KINETICS400_V1.meta["categories"])
 
 
-def describe(config: ModelConfig, stages: dict[str, Stage], options: ExportOptions) -> Manifest:
+def describe(config: ModelConfig, stages: dict[str, Stage], options: ExportOptions, split: Split | None) -> Manifest:
     profile = PROFILES[options.profile]
-    precision: Precision = options.trt or ("int8" if profile.int8 else "fp32")
+    precision: Precision = options.trt or options.precision or ("fp16" if gpu_name() else "fp32")
     frozen = [_weights_digest(stages[name]) for name in ("detector", "backbone") if name in stages]
     settings = config.model_dump_json(include={"extractor"})
-    extractor_fingerprint = digest(*frozen, settings, precision, repr(profile.still_threshold))
+    # The same in every precision, as features that differ only by rounding need not be extracted again.
+    extractor_fingerprint = digest(*frozen, settings, "fp32", repr(profile.still_threshold))
     trained = [_weights_digest(stage) for name, stage in stages.items() if name not in ("detector", "backbone")]
     has_own_classes = bool(config.network and config.network.classes)
     return Manifest(
-        fingerprint=digest(extractor_fingerprint, *trained, config.model_dump_json(), __version__),
+        fingerprint=digest(extractor_fingerprint, *trained, config.model_dump_json(), precision, __version__),
         extractor_fingerprint=extractor_fingerprint,
         config=config,
         stages={name: stage.spec for name, stage in stages.items()},
@@ -66,6 +68,7 @@ def describe(config: ModelConfig, stages: dict[str, Stage], options: ExportOptio
         tensorrt=options.trt is not None,
         still_threshold=profile.still_threshold,
         default_labels=_kinetics_labels() if "text" in stages and not has_own_classes else (),
+        split=split and split.without_names(),
     )
 
 
@@ -73,7 +76,7 @@ def _write_text_assets(encoder: TextEncoder, repository: Repository) -> Arrays:
     """Returns sample input for the text stage."""
     repository.asset("tokenizer").write_bytes(encoder.tokenizer_json)
     if labels := repository.manifest.default_labels:
-        np.save(repository.asset("label_embeddings"), encoder.embed([label_prompt(each) for each in labels]).numpy())
+        np.save(repository.asset("label_embeddings"), encoder.embed(labels, as_labels=True).numpy())
     return {"token_ids": tokenize(encoder.tokenizer_json, ["a person falls", "sit"])}
 
 
@@ -82,7 +85,7 @@ def _write_graph(stage: Stage, repository: Repository, upstream: Arrays) -> Arra
     spec, precision = stage.spec, repository.manifest.precision
     inputs = sample_inputs(spec, _CHECKED_BATCH, upstream)
     expected = stage.run(inputs)
-    if spec.name not in {"fp16": HALVED_STAGES, "int8": ("backbone",)}.get(precision, ()):
+    if spec.name not in PRETRAINED_STAGES:
         precision = "fp32"
     if precision == "fp16":
         stage.to_mixed_precision()
@@ -90,71 +93,40 @@ def _write_graph(stage: Stage, repository: Repository, upstream: Arrays) -> Arra
     model = graphs.trace(stage, {name: array[:_TRACED_BATCH] for name, array in inputs.items()})
     if spec.name == "detector" and not repository.manifest.tensorrt:  # its frozen batch norms are slow to fold
         model = graphs.folded(model, repository.graph(spec.name))
-    model = graphs.quantised(model) if precision == "int8" else model
     graphs.save(model, spec, repository.manifest.fingerprint, repository.graph(spec.name))
-    actual = OnnxEngine(repository.graph(spec.name))(inputs)
+    actual = OnnxEngine(repository).run_stage(spec.name, inputs)
     log.info("%s", check_parity(spec.name, expected, actual, precision))
     return expected
 
 
-def write_triton_files(repository: Repository) -> None:
-    for name, config in model_configs(repository.manifest).items():
-        folder = repository.root / name / str(repository.version)
-        folder.mkdir(parents=True, exist_ok=True)
-        write_text(folder.parent / CONFIG_FILE, config_text(config))
-        if config.backend == "python":
-            copy_backend_model(name.rpartition("_")[2], folder)
-
-
-def _check_only_ours(output: Path) -> None:
-    """Model folders are replaced whole, so one that holds anything but ours is not ours to replace."""
-    for folder in (output / name for name in _OUR_FOLDERS if (output / name).exists()):
-        is_exported = bool(Repository.versions(output))
-        if not folder.is_dir():
-            raise AbnError(f"{folder} is in the way, and abn-export did not write it. Move it.")
-        for entry in folder.iterdir():
-            if not (entry.name in (CONFIG_FILE, ".DS_Store") or (is_exported and entry.name.isdecimal())):
-                raise AbnError(f"{entry} is in the way, and abn-export did not write it. Move it.")
-
-
-def _keep_older_versions(output: Path, scratch: Path, manifest: Manifest) -> int:
-    """Returns the new version's number."""
-    older = Repository.open(output)
-    if model_configs(older.manifest) != model_configs(manifest):
-        raise AbnError(
-            f"The model in {output} has other tensors or another backend, and Triton gives all versions one "
-            "config. Export to a new folder."
-        )
-    link_tree(older.root, scratch, skip=lambda name: name not in _OUR_FOLDERS)
-    return older.version + 1
+def _write_version(repository: Repository, stages: dict[str, Stage], checkpoint: Path | None) -> None:
+    manifest, upstream = repository.manifest, Arrays()
+    for name in manifest.stages:
+        stage = stages.pop(name)  # frees each one's weights before the next is traced
+        if isinstance(stage.module, TextEncoder):
+            upstream |= _write_text_assets(stage.module, repository)
+        upstream |= _write_graph(stage, repository, upstream)
+    if checkpoint:
+        repository.checkpoint.mkdir()
+        for file in (*CHECKPOINT_FILES, SPLIT_FILE):
+            if (checkpoint / file).exists():
+                shutil.copyfile(checkpoint / file, repository.checkpoint / file)
+    sizes = {name: repository.graph(name).stat().st_size for name in manifest.stages}
+    write_text(repository.asset("manifest"), manifest.changed(graph_bytes=sizes).model_dump_json(indent=1))
 
 
 def export_repository(source: Path | ModelConfig, output: Path, options: ExportOptions) -> Repository:
     """`source` is a checkpoint, or the config of a repository that only extracts features."""
-    if options.trt and PROFILES[options.profile].int8:
-        raise UsageError("The fast profile's int8 graphs are for CPUs. Use it without --trt.")
-    _check_only_ours(settled(output))
+    check_only_ours(settled(output))
     checkpoint = source if isinstance(source, Path) else None
     config = PROFILES[options.profile].applied_to(read_config(source) if isinstance(source, Path) else source)
-    network: Network | None = load_network(checkpoint) if checkpoint else None
-    with replacing_directory(output, _OUR_FOLDERS.__contains__) as scratch, torch.no_grad():
-        stages = load_stages(config, network)
-        manifest = describe(config, stages, options)
-        version = _keep_older_versions(output, scratch, manifest) if options.add_version else 1
-        repository = Repository(scratch, version, manifest)
-        write_triton_files(repository)
-        upstream: Arrays = {}
-        for name in manifest.stages:
-            stage = stages.pop(name)  # frees each one's weights before the next is traced
-            if isinstance(stage.module, TextEncoder):
-                upstream |= _write_text_assets(stage.module, repository)
-            upstream |= _write_graph(stage, repository, upstream)
-        if checkpoint:
-            repository.checkpoint.mkdir()
-            for file in CHECKPOINT_FILES:
-                shutil.copyfile(checkpoint / file, repository.checkpoint / file)
-        sizes = {name: repository.graph(name).stat().st_size for name in manifest.stages}
-        write_text(repository.asset("manifest"), manifest.changed(graph_bytes=sizes).model_dump_json(indent=1))
+    with replacing_directory(output, OUR_FOLDERS.__contains__) as scratch, torch.no_grad():
+        stages = load_stages(config, load_network(checkpoint) if checkpoint else None)
+        manifest = describe(config, stages, options, read_split(checkpoint) if checkpoint else None)
+        repository, notice = make_room(output, scratch, manifest, options.add_version)
+        _write_version(repository, stages, checkpoint)
         if options.trt:
             log.info("%s", plans.build_what_this_machine_can(repository))
+    if notice:
+        log.info("%s", notice)
     return Repository.open(output)

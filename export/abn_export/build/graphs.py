@@ -1,7 +1,6 @@
 """Traces one stage to an ONNX graph."""
 
 import io
-import logging
 import warnings
 from pathlib import Path
 
@@ -49,16 +48,6 @@ def folded(model: onnx.ModelProto, scratch: Path) -> onnx.ModelProto:
     options.optimized_model_filepath, options.log_severity_level = str(scratch), 3
     onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
     return onnx.load(scratch)
-
-
-def quantised(model: onnx.ModelProto) -> onnx.ModelProto:
-    """8-bit matrix products. Activations are scaled row by row, so an answer never depends on its batch."""
-    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
-
-    logging.getLogger(MatMulNBitsQuantizer.__module__).setLevel(logging.ERROR)
-    quantizer = MatMulNBitsQuantizer(model, bits=8, block_size=32, is_symmetric=True, accuracy_level=4)
-    quantizer.process()
-    return quantizer.model.model
 
 
 def save(model: onnx.ModelProto, spec: StageSpec, fingerprint: str, path: Path) -> None:

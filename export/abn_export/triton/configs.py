@@ -8,12 +8,15 @@ from typing import Any
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as pb
 
+from abn_core.errors import AbnError, first_line
 from abn_core.formats.repository import ASSET_FILES, Manifest, served_name
-from abn_core.stages import StageSpec, TensorSpec, chain_inputs
+from abn_core.stages import StageSpec, TensorSpec, chain_inputs, window_groups
+from abn_core.support.text_files import read_text
 
-CONFIG_FILE = "config.pbtxt"
+MODEL_CONFIG_FILE = "config.pbtxt"
 ONNX_PLATFORM, PLAN_PLATFORM = "onnxruntime_onnx", "tensorrt_plan"
 ON_CPU = {"kind": pb.ModelInstanceGroup.KIND_CPU, "count": 1}
+ON_FIRST_GPU = {"kind": pb.ModelInstanceGroup.KIND_GPU, "count": 1, "gpus": [0]}  # the one that plans are built on
 _BACKEND_MODELS = Path(__file__).with_name("backend_models")
 _DATA_TYPES = {"uint8": pb.TYPE_UINT8, "int32": pb.TYPE_INT32, "float32": pb.TYPE_FP32}
 _MAX_QUEUED_REQUESTS = 64
@@ -45,6 +48,7 @@ def _stage_config(stage: StageSpec, platform: str) -> Any:
         max_batch_size=stage.max_batch,
         input=_tensors(stage.inputs),
         output=_tensors(stage.graph_outputs),
+        instance_group=[ON_FIRST_GPU] if platform == PLAN_PLATFORM else [],
         dynamic_batching=_batching(_BATCHING_DELAY_MICROSECONDS),
         model_warmup=[{"name": "one_item", "batch_size": 1, "inputs": warm_up}],
     )
@@ -95,7 +99,7 @@ def _window_configs(manifest: Manifest) -> list[Any]:
     extractor, network = manifest.config.extractor, manifest.config.network
     assert extractor and network
     chain, boundary = manifest.route("snippets"), manifest.stages["boundary"]
-    groups = (-(-network.boundary.window_steps // extractor.group_snippets),)
+    groups = (window_groups(extractor, network),)
     feature = [each for each in chain[-1].outputs if each.name == "feature"]
     join = _python_config(
         "join",
@@ -119,7 +123,8 @@ def model_configs(manifest: Manifest) -> dict[str, Any]:
     configs = [_stage_config(stage, platform) for stage in manifest.stages.values()]
     for route in ("snippets", "proposals"):
         configs += _route_configs(route, chain) if (chain := manifest.route(route)) else []
-    if manifest.config.extractor and manifest.config.network:
+    extractor, network = manifest.config.extractor, manifest.config.network
+    if extractor and network and window_groups(extractor, network) <= manifest.stages["backbone"].max_batch:
         configs += _window_configs(manifest)
     configs.append(
         _python_config(
@@ -141,5 +146,10 @@ def config_text(config: Any) -> str:
     return text_format.MessageToString(config, use_short_repeated_primitives=True)
 
 
-def read_config(path: Path) -> Any:
-    return text_format.Parse(path.read_text(encoding="utf-8"), pb.ModelConfig())
+def read_model_config(path: Path) -> Any:
+    try:
+        return text_format.Parse(read_text(path), pb.ModelConfig())
+    except text_format.ParseError as error:
+        raise AbnError(
+            f"{path} cannot be read: {first_line(error)}. Correct it, or delete it and export again."
+        ) from None

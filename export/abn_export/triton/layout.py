@@ -1,87 +1,94 @@
 """Lays out what one Triton process loads: links to a repository's files, with configs for the backends at hand."""
 
-import os
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
-from abn_core.engines.tensorrt import PLAN_FILE, local_plan_record
-from abn_core.errors import AbnError, first_line
-from abn_core.formats.repository import Repository, served_name
-from abn_core.support.cache_folder import cache_directory
+from abn_core.engines import choose_engine, engine_class
+from abn_core.formats.plans import PLAN_FILE
+from abn_core.formats.repository import Manifest, Repository, served_name
+from abn_core.stages import StageSpec, chain_inputs
 from abn_core.support.hardware import cpu_workers, gpu_name, usable_cores
+from abn_export.plans import ready_plans
 from abn_export.triton.configs import (
-    CONFIG_FILE,
+    MODEL_CONFIG_FILE,
     ON_CPU,
+    ON_FIRST_GPU,
     ONNX_PLATFORM,
     config_text,
     copy_backend_model,
     model_configs,
-    read_config,
+    read_model_config,
 )
 
-_HEAVY_STAGES = ("detector", "backbone")
+
+def _is_heavy(stage: StageSpec) -> bool:
+    return any(tensor.dtype == "uint8" for tensor in stage.inputs)
 
 
-def _ready_plans(repository: Repository) -> Repository | None:
-    """Where plans for this TensorRT and GPU are, once any that are missing or stale have been built."""
-    record = local_plan_record(repository.manifest.fingerprint)
-    if record is None:
-        return None
-    from abn_export.build.plans import build_plans
-
-    home = cache_directory() / f"plans-{record.fingerprint}"
-    target = repository if os.access(repository.folder("manifest"), os.W_OK) else replace(repository, root=home)
-    with FileLock(f"{home}.lock"):
-        build_plans(repository, record, target)
-    return target
-
-
-def _on_python_backend(config: Any, stage: str) -> None:
-    workers = 1 if gpu_name() else cpu_workers()
+def _on_python_backend(config: Any, repository: Repository, stage: StageSpec, engine: str, on_gpu: bool) -> None:
+    """Instances and batching that the user set are kept."""
+    untuned = model_configs(repository.manifest)[config.name]
+    count = cpu_workers() if _is_heavy(stage) and not on_gpu else 1
+    if config.instance_group != untuned.instance_group:
+        count = max(1, sum(group.count or 1 for group in config.instance_group))
     config.platform, config.backend = "", "python"
     del config.instance_group[:]
-    config.instance_group.add(**ON_CPU | {"count": workers if stage in _HEAVY_STAGES else 1})
-    if stage in _HEAVY_STAGES and workers > 1 and config.max_batch_size > 1:
+    config.instance_group.add(**ON_CPU | {"count": count})  # the engine, not Triton, moves tensors to a GPU
+    if count > 1 and _is_heavy(stage) and not on_gpu and config.dynamic_batching == untuned.dynamic_batching:
         # A CPU gains little from larger batches, and one instance would take the whole queue while the other idles.
-        config.dynamic_batching.preferred_batch_size[:] = [2]
+        config.dynamic_batching.preferred_batch_size[:] = [
+            min(config.max_batch_size, 2 * repository.manifest.cpu_batch_groups)
+        ]
         config.dynamic_batching.max_queue_delay_microseconds = 0  # with any delay, Triton joins waiting batches
-    config.parameters["threads"].string_value = str(usable_cores() // workers)
-    config.parameters["providers"].string_value = "CUDAExecutionProvider," * bool(gpu_name()) + "CPUExecutionProvider"
+    settings = {"repository": repository.root.resolve(), "stage": stage.name, "engine": engine, "on_gpu": int(on_gpu)}
+    for name, value in (settings | {"threads": max(1, usable_cores() // max(count, cpu_workers()))}).items():
+        config.parameters[name].string_value = str(value)
+
+
+def _never_refusing(manifest: Manifest) -> list[str]:
+    """Triton 2.51 never answers a request if, of the steps that it starts together, any but the last is refused.
+
+    So only the last has a bounded queue. That bounds the others, which are quicker.
+    """
+    chain = manifest.route("snippets")
+    given = set(chain_inputs(chain))
+    return [stage.name for stage in chain if given.issuperset(stage.inputs)][:-1]
 
 
 def lay_out(repository: Repository, backends: Path, folder: Path) -> str:
     """Returns a sentence that says how the stages run. Users' configs are kept, but for what a backend needs."""
-    wants_plans = repository.manifest.tensorrt
-    plans = _ready_plans(repository) if wants_plans and (backends / "tensorrt").is_dir() else None
-    is_native = plans is not None or (backends / "onnxruntime").is_dir()
-    stages = {served_name(name): name for name in repository.manifest.stages}
-    for name in model_configs(repository.manifest):
+    manifest = repository.manifest
+    plans = ready_plans(repository)
+    native_plans = plans if (backends / "tensorrt").is_dir() else None
+    is_native = native_plans is not None or (plans is None and (backends / "onnxruntime").is_dir())
+    engine, on_gpu = ("", False) if is_native else choose_engine(repository)
+    stages = {served_name(name): spec for name, spec in manifest.stages.items()}
+    for name, untuned in model_configs(manifest).items():
         source, target = (root / name / str(repository.version) for root in (repository.root.resolve(), folder))
-        try:
-            config = read_config(source.parent / CONFIG_FILE)
-        except Exception as error:  # protobuf's parse errors, or a missing file
-            raise AbnError(
-                f"{source.parent / CONFIG_FILE} cannot be read: {first_line(error)}. Export again."
-            ) from None
+        config, stage = read_model_config(source.parent / MODEL_CONFIG_FILE), stages.get(name)
         target.mkdir(parents=True)
         for file in source.glob("*"):
             if file.is_file() and file.name != PLAN_FILE:
                 (target / file.name).symlink_to(file)
-        if name in stages and plans:
-            (target / PLAN_FILE).symlink_to((plans.folder(stages[name]) / PLAN_FILE).resolve())
-        elif name in stages and is_native:
+        if stage and native_plans:
+            (target / PLAN_FILE).symlink_to((native_plans.folder(stage.name) / PLAN_FILE).resolve())
+            if not config.instance_group:
+                config.instance_group.add(**ON_FIRST_GPU)
+        elif stage and is_native:
             config.platform = ONNX_PLATFORM
-        elif name in stages:
-            _on_python_backend(config, stages[name])
+            if config.instance_group == untuned.instance_group:
+                del config.instance_group[:]  # a graph, unlike a plan, runs on any device
+        elif stage:
+            _on_python_backend(config, repository, stage, engine, on_gpu)
             copy_backend_model("graph", target)
-        (target.parent / CONFIG_FILE).write_text(config_text(config), encoding="utf-8")
-    if plans:
-        return "The stages run as TensorRT plans."
-    situation = (
-        "its ONNX Runtime backend" if is_native else "ONNX Runtime in its Python backend, as it has no native one"
+        if stage and stage.name in _never_refusing(manifest) and config.HasField("dynamic_batching"):
+            config.dynamic_batching.default_queue_policy.max_queue_size = 0
+        (target.parent / MODEL_CONFIG_FILE).write_text(config_text(config), encoding="utf-8")
+    if is_native:
+        situation = f"Triton runs the stages through its {'TensorRT' if plans else 'ONNX Runtime'} backend."
+    else:
+        device = gpu_name() if on_gpu else "the CPU"
+        situation = f"Triton runs the stages in its Python backend, with {engine_class(engine).title} on {device}."
+    return situation + (
+        " TensorRT plans need a GPU and the `tensorrt` extra." if manifest.tensorrt and not plans else ""
     )
-    unmet = " TensorRT plans need its TensorRT backend, a GPU and the tensorrt package." * wants_plans
-    return f"Triton runs the graphs through {situation}.{unmet}"

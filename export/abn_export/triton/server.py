@@ -17,6 +17,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Self
 
+import psutil
+
 from abn_core.errors import AbnError
 from abn_core.formats.repository import Repository
 from abn_core.support.addresses import host_and_port, is_loopback
@@ -28,6 +30,7 @@ from abn_export.triton.layout import lay_out
 
 # One limit an attempt. The Python backend aborts or hangs if a model's process is held up for a second as it loads.
 _START_SECONDS = (60, 180, 600)
+_WATCH_SECONDS = 0.25
 _DRAIN_SECONDS = 3
 _STOP_SECONDS = _DRAIN_SECONDS + 5  # an open gRPC stream can hold Triton for good
 _NO_GPU_NOTICE = re.compile(rb"(?i)cuda ?driver|pinned (system )?memory")  # logged as errors, though all is well
@@ -49,11 +52,32 @@ class Ports:
             )
 
 
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 @dataclass(frozen=True)
 class Server:
     process: subprocess.Popen[bytes]
     host: str
     ports: Ports
+    stubs: list[psutil.Process]  # one for each instance of a model on the Python backend
+
+    def wait_for_fault(self) -> str:
+        """Returns what died. Triton stays ready when a stub dies, and never replaces it."""
+        while self.process.poll() is None:
+            if not all(map(_is_alive, self.stubs)):
+                with suppress(subprocess.TimeoutExpired):
+                    self.process.wait(_WATCH_SECONDS)  # stubs also go when Triton itself does
+                if self.process.returncode is None:
+                    return "A model's process died"
+            time.sleep(_WATCH_SECONDS)
+        if self.process.returncode >= 0:
+            raise AbnError(f"Triton stopped by itself, with status {self.process.returncode}. See its messages above.")
+        return f"Triton died ({signal.strsignal(-self.process.returncode)})"
 
     def url(self, protocol: str = "grpc") -> str:
         return f"{protocol}://{host_and_port(self.host, getattr(self.ports, protocol))}"
@@ -165,7 +189,7 @@ def serving(
         for attempt, limit_seconds in enumerate(_START_SECONDS, start=1):
             with _running(command, triton.environment, region_prefix) as process:
                 if _becomes_ready(process, host, ports.http, limit_seconds):
-                    yield Server(process, host, ports)
+                    yield Server(process, host, ports, psutil.Process(process.pid).children())
                     return
                 status = process.poll()
             if status is None:

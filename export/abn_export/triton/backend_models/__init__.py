@@ -1,1 +1,1 @@
-"""Models for Triton's Python backend. Each goes into a repository with the bridge, and needs no more of ours."""
+"""Models for Triton's Python backend. Those that go into a repository need only the bridge."""

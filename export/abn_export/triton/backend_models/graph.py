@@ -1,35 +1,40 @@
-"""Runs `model.onnx` in ONNX Runtime, for a Triton build that lacks the native backend."""
+"""Runs a stage in one of our own engines, for a Triton build that lacks the native backend."""
 
 import json
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 from abn_bridge import answer, arrays_of, refusal, refusal_if_not_finite
+
+from abn_core.engines import engine_class
+from abn_core.formats.repository import Repository
+from abn_core.stages import fingerprint_words
 
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         config = json.loads(args["model_config"])
         settings = {name: value["string_value"] for name, value in config["parameters"].items()}
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 3
-        options.intra_op_num_threads = int(settings["threads"])
-        # Each stage is a process of its own, and a thread that spins takes a core from the others.
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        providers = settings["providers"].split(",")
-        if "CUDAExecutionProvider" in providers:
-            onnxruntime.preload_dlls()
-        graph = Path(args["model_repository"], args["model_version"], "model.onnx")
-        self.session = onnxruntime.InferenceSession(graph, options, providers=providers)
+        repository = Repository.open(Path(settings["repository"]), int(args["model_version"]))
+        on_gpu, threads = settings["on_gpu"] == "1", int(settings["threads"])
+        self.engine = engine_class(settings["engine"])(repository, on_gpu, threads=threads)
+        self.spec = repository.manifest.stages[settings["stage"]]
+        self.engine.stage(self.spec.name)
         self.output_names = [output["name"] for output in config["output"]]
+
+    def _outputs(self, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+        outputs = self.engine.run_stage(self.spec.name, inputs)
+        if self.spec.fingerprint.name not in outputs:  # PyTorch runs the modules, not the graphs that carry it
+            words = fingerprint_words(self.engine.repository.manifest.fingerprint)
+            outputs[self.spec.fingerprint.name] = np.tile(words, (len(outputs[self.spec.outputs[0].name]), 1))
+        return [outputs[name] for name in self.output_names]
 
     def _run(self, batch: list[dict[str, np.ndarray]]) -> list[Any]:
         """One run for all the requests that the dynamic batcher merged."""
         merged = {name: np.concatenate([inputs[name] for inputs in batch]) for name in batch[0]}
         try:
-            outputs = self.session.run(self.output_names, merged)
+            outputs = self._outputs(merged)
         except Exception as error:  # find the request at fault, and answer the others
             return [refusal(str(error))] if len(batch) == 1 else [self._run([inputs])[0] for inputs in batch]
         ends = np.cumsum([len(next(iter(inputs.values()))) for inputs in batch])[:-1]

@@ -5,25 +5,27 @@ from pathlib import Path
 from types import ModuleType
 
 from abn_core.engines.onnx_runtime import OnnxEngine
-from abn_core.engines.tensorrt import (
+from abn_core.engines.parity import check_parity
+from abn_core.engines.sample_inputs import sample_inputs
+from abn_core.engines.tensorrt import TensorRtEngine
+from abn_core.errors import AbnError
+from abn_core.formats.plans import (
     PLAN_FILE,
     RECORD_FILE,
     PlanRecord,
-    TensorRtEngine,
     installed,
     local_plan_record,
+    plan_homes,
+    usable_plans,
     why_plan_is_unusable,
 )
-from abn_core.errors import AbnError
 from abn_core.formats.repository import Repository
 from abn_core.formats.words import tokenize
 from abn_core.stages import Arrays, StageSpec
 from abn_core.support.atomic import atomic_file, write_text
-from abn_core.support.cache_folder import cache_directory
+from abn_core.support.cache_folder import cache_directory, lock_for
 from abn_core.support.console import log
 from abn_core.support.digests import digest
-from abn_export.build.parity import check_parity
-from abn_export.build.sample_inputs import sample_inputs
 
 RTX_ENGINE_FILE = "model.rtx.engine"  # not model.plan: Triton's TensorRT backend cannot load it
 
@@ -74,7 +76,7 @@ def build_plans(repository: Repository, record: PlanRecord, target: Repository) 
         upstream["token_ids"] = tokenize(repository.asset("tokenizer").read_bytes(), ["a person falls", "sit"])
     for name, spec in repository.manifest.stages.items():
         inputs = sample_inputs(spec, 2, upstream)
-        upstream |= OnnxEngine(repository.graph(name))(inputs)
+        upstream |= OnnxEngine(repository).run_stage(name, inputs)
         if not reasons[name]:
             continue
         log.info("Building the %s plan: %s.", name, reasons[name])
@@ -82,9 +84,22 @@ def build_plans(repository: Repository, record: PlanRecord, target: Repository) 
         with atomic_file(target.folder(name) / PLAN_FILE) as scratch:
             scratch.write_bytes(build_engine(tensorrt, repository.graph(name), spec, timing_cache))
             expected = {tensor.name: upstream[tensor.name] for tensor in spec.outputs}
-            actual = TensorRtEngine(scratch, spec)(inputs)
+            engine = TensorRtEngine(repository)
+            actual = engine.to_host(engine.load_plan(scratch, spec)(inputs))
             log.info("%s", check_parity(f"{name} plan", expected, actual, repository.manifest.precision))
         write_text(target.folder(name) / RECORD_FILE, record.model_dump_json(indent=1))
+
+
+def ready_plans(repository: Repository) -> Repository | None:
+    """Where plans for this TensorRT and GPU are, once any that are missing or stale have been built."""
+    record = local_plan_record(repository.manifest.fingerprint) if repository.manifest.tensorrt else None
+    if record is None:
+        return None
+    own, cached = plan_homes(repository)
+    with lock_for(cached.root):
+        target = usable_plans(repository) or (own if os.access(own.folder("manifest"), os.W_OK) else cached)
+        build_plans(repository, record, target)
+    return target
 
 
 def build_what_this_machine_can(repository: Repository) -> str:
