@@ -1,6 +1,7 @@
 """`abn-client`. Heavy imports wait inside the commands, so that `--help` is instant."""
 
 import json
+import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -9,25 +10,27 @@ import typer
 
 from abn_core.errors import AbnError, UsageError
 from abn_core.limits import MAX_TOP_K
+from abn_core.parts import ENGINES
 from abn_core.support.console import new_app, run_app
 
 if TYPE_CHECKING:
-    from abn_client.model import ModelSource
+    from abn_client.model_source import ModelSource
     from abn_client.runners.endpoint import ConnectionOptions
 
 app = new_app("Find when actions start and end in video, in this process or through Triton.")
 
 Inputs = Annotated[list[Path], typer.Argument(metavar="INPUT...", help="Video files, or folders of them.")]
-RepositoryPath = Annotated[Path | None, typer.Option(help="A model from `abn-export`. Default: the starter.")]
+RepositoryPath = Annotated[Path | None, typer.Option(help="From `abn-export`, or a checkpoint. Default: the starter.")]
 Urls = Annotated[list[str] | None, typer.Option(help="A Triton server; repeat it to share the load and fail over.")]
 Profile = Annotated[Literal["fast", "default", "accurate"], typer.Option(help="How much work a second of video gets.")]
-RunnerName = Annotated[Literal["auto", "tensorrt", "onnx", "torch"], typer.Option(help="What runs it without --url.")]
+RunnerName = Annotated[str, typer.Option(help=f"What runs it without --url: auto, {', '.join(ENGINES)}.")]
 Labels = Annotated[str | None, typer.Option(help="Comma-separated names, or a file with one a line.")]
 MinScore = Annotated[float | None, typer.Option(min=0, max=1, help="Default: the model's bar for confident.")]
 Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run as a Ray Data job; `local` starts a Ray.")]
 Timeout = Annotated[float, typer.Option(min=0.1, help="Seconds allowed for one request to a server.")]
 SharedMemory = Annotated[bool, typer.Option(help="Pass frames to a local server through shared memory.")]
-Pem = Annotated[Path | None, typer.Option(help="A PEM file, for grpcs:// and https://.")]
+FrameRate = Annotated[float | None, typer.Option(min=0.01, max=1000, help="Of bare streams, such as .mjpeg or .264.")]
+Pem = Annotated[Path | None, typer.Option(help="A PEM file, for addresses with TLS.")]
 
 
 def _connection(context: typer.Context) -> "ConnectionOptions":
@@ -42,7 +45,7 @@ def _connection(context: typer.Context) -> "ConnectionOptions":
 
 def _source(context: typer.Context) -> "ModelSource":
     """From the options that the commands share."""
-    from abn_client.model import ModelSource
+    from abn_client.model_source import ModelSource
 
     given = context.params
     repository = Path(given["repository"]) if given["repository"] else None
@@ -57,14 +60,9 @@ def _source(context: typer.Context) -> "ModelSource":
 
 
 def _label_names(labels: str | None) -> list[str] | None:
-    import os
+    from abn_core.formats.words import given_labels
 
-    from abn_core.formats.words import read_words
-
-    if labels is None:
-        return None
-    is_file = os.path.isfile(labels) or (labels.lower().endswith((".txt", ".csv")) and "," not in labels)  # noqa: PTH113
-    return read_words(Path(labels)) if is_file else labels.split(",")
+    return None if labels is None else given_labels(labels)
 
 
 def _check_lone_input(inputs: list[Path], may_be_features: bool) -> None:
@@ -82,9 +80,7 @@ def infer(
     inputs: Inputs,
     repository: RepositoryPath = None,
     url: Urls = None,
-    top_k: Annotated[
-        int | None, typer.Option(min=1, max=MAX_TOP_K, help="List this many. JSON and CSV list 100.")
-    ] = None,
+    top_k: Annotated[int | None, typer.Option(min=1, max=MAX_TOP_K, help="List this many, confident or not.")] = None,
     min_score: MinScore = None,
     labels: Labels = None,
     query: Annotated[str | None, typer.Option(help="Rank the segments for this phrase.")] = None,
@@ -97,6 +93,10 @@ def infer(
     max_window: Annotated[float | None, typer.Option(min=1, help="Seconds; no proposal is longer.")] = None,
     duration: Annotated[float | None, typer.Option(min=1e-3, help="For a feature file: its video's seconds.")] = None,
     feature_rate: Annotated[float | None, typer.Option(min=1e-3, help="For feature files: snippets a second.")] = None,
+    feature_order: Annotated[
+        Literal["time-first", "width-first"] | None, typer.Option(help="For feature files: their axes.")
+    ] = None,
+    frame_rate: FrameRate = None,
     timings: Annotated[bool, typer.Option(help="Print where the time went.")] = False,
     profile: Profile = "default",
     runner: RunnerName = "auto",
@@ -110,22 +110,26 @@ def infer(
     """Propose, label and list the actions in videos."""
     _check_lone_input(inputs, may_be_features=bool(repository or url))
     from abn_client.jobs.inferring import InferOptions, infer_all
-    from abn_client.outputs.rendering import FORMATS, Selection
+    from abn_client.outputs.listing import Selection
+    from abn_client.outputs.rendering import FORMATS
     from abn_client.pipeline.whole_video import Request
 
     if duration and (len(inputs) > 1 or inputs[0].is_dir()):
         raise UsageError("--duration describes one feature file. For several, give --feature-rate.")
     suffix = output.suffix[1:].lower() if output else ""
     format_name = output_format or (suffix if suffix in FORMATS else "table")
-    count = top_k or (100 if FORMATS[format_name].lists_all else None)
+    at_least = 100 if FORMATS[format_name].lists_all else 1
+    if output and labels and output.exists() and os.path.exists(labels) and output.samefile(labels):  # noqa: PTH110
+        raise AbnError(f"{output} is an input of this run. Choose another path for the output.")
     options = InferOptions(
-        Request(count, _label_names(labels), query, max_window, min_score),
+        Request(top_k, _label_names(labels), query, max_window, min_score, at_least, frame_rate),
         Selection(min_score, is_count_given=top_k is not None, is_ranking=query is not None),
         format_name,
         output,
         clips,
         duration,
         feature_rate,
+        feature_order,
     )
     raise typer.Exit(0 if infer_all(inputs, _source(context), options, ray, timings) else 1)
 
@@ -138,6 +142,7 @@ def extract(
     repository: RepositoryPath = None,
     url: Urls = None,
     preset: Annotated[str | None, typer.Option(help="Use the extractor of this preset or TOML file.")] = None,
+    frame_rate: FrameRate = None,
     profile: Profile = "default",
     runner: RunnerName = "auto",
     ray: Ray = None,
@@ -151,7 +156,7 @@ def extract(
     _check_lone_input(inputs, may_be_features=False)
     from abn_client.jobs.extracting import extract_all
 
-    raise typer.Exit(0 if extract_all(inputs, _source(context), output, ray) else 1)
+    raise typer.Exit(0 if extract_all(inputs, _source(context), output, ray, frame_rate) else 1)
 
 
 @app.command()
@@ -173,6 +178,7 @@ def stream(
         float, typer.Option(min=1, max=600, help="Seconds behind at which live footage is skipped.")
     ] = 30,
     live: Annotated[bool, typer.Option(help="Skip footage of a pipe or file too, instead of making it wait.")] = False,
+    frame_rate: FrameRate = None,
     profile: Profile = "default",
     runner: RunnerName = "auto",
     timeout: Timeout = 30,
@@ -186,8 +192,9 @@ def stream(
     from abn_client.pipeline.streaming import stream_lines
     from abn_client.video.live import LiveOptions, LiveSource
 
+    options = LiveOptions(follow, reconnect, max_lag, live, frame_rate, None if url else ca_cert)
     with Model(_source(context)) as model:
-        footage = LiveSource(source, model.pipeline.extractor, LiveOptions(follow, reconnect, max_lag, live))
+        footage = LiveSource(source, model.pipeline.extractor, options)
         for line in stream_lines(model.pipeline, footage, max_window, _label_names(labels), min_score):
             print(json.dumps(line), flush=True)
 
@@ -196,7 +203,7 @@ def stream(
 def status(
     context: typer.Context,
     url: Annotated[list[str] | None, typer.Option(help="Default: localhost:8001. May be repeated.")] = None,
-    output_format: Annotated[Literal["table", "json"], typer.Option("--format")] = "table",
+    output_format: Annotated[Literal["table", "json"], typer.Option("--format", help="Of the answer.")] = "table",
     ca_cert: Pem = None,
     client_cert: Pem = None,
     client_key: Pem = None,

@@ -2,69 +2,41 @@
 
 import os
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
+from abn_client.model_source import ModelSource
+from abn_client.pipeline.side_by_side import side_by_side
 from abn_client.pipeline.whole_video import Pipeline, Progress, Request
 from abn_client.result import DamagedVideoError, Result
-from abn_client.runners.base import ModelChangedError, Runner
-from abn_client.runners.endpoint import ConnectionOptions, Endpoint
-from abn_core.errors import UsageError
-from abn_core.formats.repository import Manifest, Repository
-from abn_core.presets.profiles import PROFILES
+from abn_client.runners.base import ModelChangedError
+from abn_client.runners.endpoint import ConnectionOptions
+from abn_client.video.inputs import find_inputs
+from abn_core.formats.words import given_labels
 from abn_core.support.console import log
 
 PathLike = str | os.PathLike[str]
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class ModelSource:
-    """Which model to run, and where. Small and picklable, so that workers can open it for themselves."""
-
-    repository: Path | None = None
-    urls: tuple[str, ...] = ()
-    profile: str = "default"
-    runner: str = "auto"
-    connection: ConnectionOptions = field(default_factory=ConnectionOptions)
-    preset: str | None = None  # only that preset's extractor
-
-    def __post_init__(self) -> None:
-        if sum(map(bool, (self.repository, self.urls, self.preset))) > 1:
-            raise UsageError("Give only one of --repository, --url and --preset.")
-        if self.profile not in PROFILES:
-            raise UsageError(f"Unknown profile {self.profile!r}. The profiles are {', '.join(PROFILES)}.")
-        if self.profile != "default" and (self.repository or self.urls):
-            raise UsageError("A repository's profile is fixed when it is exported. Use `abn-export --profile`.")
-        if self.runner not in ("auto", "tensorrt", "onnx", "torch") or (self.urls and self.runner != "auto"):
-            raise UsageError("--runner is auto, tensorrt, onnx or torch, and does not go with --url.")
-
-    def open_repository(self) -> Repository:
-        from abn_export.cache import cached_repository
-
-        return Repository.open(self.repository) if self.repository else cached_repository(self.profile, self.preset)
-
-    def manifest(self) -> Manifest:
-        if not self.urls:
-            return self.open_repository().manifest
-        from abn_client.runners.triton import served_manifest
-
-        return served_manifest([Endpoint.parse(url, self.connection) for url in self.urls], self.connection)
-
-    def open_runner(self) -> Runner:
-        if self.urls:
-            from abn_client.runners.triton import TritonRunner
-
-            return TritonRunner(self.urls, self.connection)
-        from abn_client.runners.embedded import open_embedded
-
-        return open_embedded(self.open_repository(), self.runner)
+def _close(pipelines: list[Pipeline]) -> None:
+    for pipeline in pipelines:
+        pipeline.runner.close()
 
 
 class Model:
-    """Loads once and serves any number of videos, from any number of threads. With no arguments, the starter."""
+    """Loads once and serves any number of videos, from any number of threads.
+
+    Args:
+        repository: A folder from `abn-export`, or a checkpoint from `abn-train`. Default: the starter model.
+        url: A Triton server, or several, to use instead.
+        profile: `fast`, `default` or `accurate`. A repository's was fixed when it was exported.
+        runner: The engine in this process: `auto`, `tensorrt`, `openvino`, `onnx` or `torch`.
+        connection: Timeouts, certificates and credentials, for `url`.
+    """
 
     def __init__(
         self,
@@ -82,6 +54,7 @@ class Model:
             )
         self._source, self._lock = repository, threading.Lock()
         self._pipelines = [Pipeline(self._source.open_runner())]
+        self._closer = weakref.finalize(self, _close, self._pipelines)  # its threads would keep it all alive
 
     @property
     def pipeline(self) -> Pipeline:
@@ -103,22 +76,53 @@ class Model:
         self,
         video: PathLike,
         *,
-        top_k: int | None = 100,
-        labels: Sequence[str] | None = None,
+        top_k: int | None = None,
+        min_score: float | None = None,
+        labels: Sequence[str] | PathLike | None = None,
         query: str | None = None,
         max_window_seconds: float | None = None,
+        frames_per_second: float | None = None,
         progress: Progress | None = None,
     ) -> Result:
-        """Raises `DamagedVideoError`, which carries the partial result, if the video cannot be read whole."""
-        request = Request(top_k, labels, query, max_window_seconds)
+        """Finds the actions in one video.
+
+        Args:
+            video: A file.
+            top_k: How many proposals to return. Default: the best 100, and every other one that is confident.
+            min_score: The bar for confident. Default: the model's own.
+            labels: Names to choose from: a list, a comma-separated string or a file.
+            query: A phrase to rank the segments for, instead of labels.
+            max_window_seconds: No proposal is longer.
+            frames_per_second: The rate of a bare stream, such as MJPEG, which has no timestamps.
+            progress: Called with the seconds done, and the length that the file states or None.
+
+        Raises:
+            DamagedVideoError: The video could be read only in part. The error carries the result for that part.
+            AbnError: Any other expected failure.
+        """
+        names = None if labels is None else given_labels(labels)
+        request = Request(top_k, names, query, max_window_seconds, min_score, frames_per_second=frames_per_second)
         result = self.on_one_model(lambda pipeline: pipeline.infer(Path(video), request, progress))
         if result.damage:
             raise DamagedVideoError(result)
-        return result
+        return result if min_score is None else replace(result, confident_score=min_score)
+
+    def infer_many(self, videos: PathLike | Iterable[PathLike], **options: Any) -> Iterator[Result]:
+        """Yields each video's result in turn, and works on several at once, which is quicker than a loop.
+
+        Args:
+            videos: Files, or folders of them.
+            **options: Those of `infer`. Its errors end the iteration.
+        """
+        paths = [videos] if isinstance(videos, str | os.PathLike) else videos
+        items = find_inputs([Path(each) for each in paths])
+        if options.get("labels") is not None:
+            options["labels"] = given_labels(options["labels"])
+        return (result for _, result in side_by_side(lambda item: self.infer(item.path, **options), items))
 
     def close(self) -> None:
-        for pipeline in self._pipelines:
-            pipeline.runner.close()
+        """Releases its threads, engines and connections. A model that is no longer referred to does so itself."""
+        self._closer()
 
     def __enter__(self) -> Self:
         return self

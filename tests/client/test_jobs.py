@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import shutil
 import subprocess
 import time
@@ -10,19 +11,18 @@ import numpy as np
 import psutil
 import pytest
 
-from abn_client.jobs.inputs import find_inputs
+from abn_client.jobs.ray_job import plan_workers
+from abn_client.model_source import ModelSource
+from abn_client.train_cli import app
+from abn_client.video.inputs import find_inputs
+from abn_core.formats.annotations import read_annotations
 from abn_core.formats.features import FeatureSource
+from abn_core.model.stage_modules import load_stages
+from abn_core.presets import extractor_only
+from abn_core.proposals.segments import temporal_iou
+from abn_core.support.atomic import write_text
 from support.footage import action_video
-from support.helpers import command, regions, run, slow
-
-
-@pytest.fixture
-def videos(dataset, tmp_path):
-    return shutil.copytree(dataset / "videos", tmp_path / "videos")
-
-
-def results(path):
-    return json.loads(path.read_text())["results"]
+from support.helpers import command, predicted, regions, results, run, saved, slow
 
 
 def test_folders_skip_what_is_not_video_and_keep_namesakes_apart(tmp_path):
@@ -149,11 +149,71 @@ def test_ray_survives_a_killed_worker(through_triton, videos, clip, repository, 
         )
 
 
-@pytest.mark.parametrize("verb", [("extract",), ("infer", "--format", "vtt")])
-def test_a_later_run_never_overwrites_a_namesakes_output(verb, dataset, repository, tmp_path):
-    for folder, name in (("monday", "video1.mp4"), ("tuesday", "video2.mp4")):
-        (tmp_path / folder).mkdir()
-        shutil.copy(dataset / "videos" / name, tmp_path / folder / "camera.mp4")
-    options = ("--repository", repository, "--output", tmp_path / "out")
-    run("abn-client", *verb, tmp_path / "monday", *options)
-    assert "Give both in one call" in run("abn-client", *verb, tmp_path / "tuesday", *options, status=1).stderr
+def test_folders_follow_links_once_and_say_what_they_pass_over(tmp_path, caplog):
+    caplog.set_level("INFO")
+    for name in (
+        "in/a.264",
+        "in/b.265",
+        "in/c.dav",
+        "in/real/d.mp4",
+        "elsewhere/e.mp4",
+        "in/x.txt",
+        "in/y.txt",
+        "in/z.raw",
+    ):
+        write_text(tmp_path / name, "x")
+    for link, target in (
+        ("in/linked", "elsewhere"),
+        ("in/again", "in/real"),
+        ("in/real/up", "."),
+        ("elsewhere/back", "in"),
+    ):
+        (tmp_path / link).symlink_to(tmp_path / target)
+    assert [each.path.relative_to(tmp_path / "in").as_posix() for each in find_inputs([tmp_path / "in"])] == [
+        "a.264",
+        "b.265",
+        "c.dav",
+        "linked/e.mp4",
+        "real/d.mp4",
+    ]
+    assert "Passed over 3 other files (2 .txt, 1 .raw)" in caplog.text
+
+
+def test_a_ray_job_carries_no_secret_and_its_workers_use_their_own(monkeypatch):
+    monkeypatch.setenv("ABN_AUTHORIZATION", "Bearer drivers-secret")
+    sent = pickle.dumps(ModelSource(urls=("localhost:8001",)))
+    monkeypatch.setenv("ABN_AUTHORIZATION", "Bearer workers-own")
+    assert b"secret" not in sent
+    assert pickle.loads(sent).connection.headers == {"authorization": "Bearer workers-own"}
+
+
+@pytest.mark.parametrize(
+    ("nodes", "is_remote", "expected"),
+    [
+        ([{"memory": 1}], False, (1, 0, 1)),
+        ([{}, {"CPU": 3}, {"CPU": 5}], False, (2, 0, 3)),
+        ([{}, {"CPU": 3}], True, (1, 0, 3)),
+        ([{"CPU": 2}, {"CPU": 16, "GPU": 2}], False, (8, 1, 2)),
+    ],
+)
+def test_ray_workers_fit_their_nodes(nodes, is_remote, expected):
+    assert plan_workers(nodes, is_remote) == expected
+
+
+def test_the_starter_and_persons_commands_rebuild_what_is_shipped(pretrained, dataset, features, tmp_path, monkeypatch):
+    monkeypatch.setattr("abn_core.training.starter.recipe._WINDOWS_PER_EPOCH", 160)
+    shutil.copytree(dataset, tmp_path / "data/room")
+    shutil.copytree(dataset / "videos", tmp_path / "data/clips")
+    recipe = saved(
+        tmp_path, f'base = "{pretrained / "tiny.toml"}"\n[decoding]\nsuppression = "coverage"', "starter.toml"
+    )
+    common = [str(tmp_path / "data"), "--preset", str(recipe), "--output"]
+    app(
+        ["starter", *common, str(tmp_path / "starter"), "--features", str(tmp_path / "features")], standalone_mode=False
+    )
+    truths = read_annotations(dataset / "annotations.json").videos
+    for name, found in predicted(tmp_path / "starter", features, dataset / "annotations.json", 5).items():
+        assert temporal_iou(truths[name].segments, found.segments).max() > 0.6
+    app(["persons", *common, str(head := tmp_path / "head.safetensors"), "--views", "16"], standalone_mode=False)
+    config = extractor_only(str(recipe)).changed(extractor={"detector": {"kind": "map", "weights": str(head)}})
+    assert load_stages(config, None)["detector"].spec.outputs[0].shape == (16, 4)

@@ -4,7 +4,6 @@ import json
 import shutil
 from dataclasses import replace
 
-import av
 import numpy as np
 import pytest
 
@@ -13,8 +12,8 @@ from abn_client.outputs.clips import cut_clips
 from abn_client.outputs.listing import Listing
 from abn_client.outputs.rendering import FORMATS
 from abn_core.errors import AbnError
-from support.footage import action_video, clock_image, clock_video, shown_seconds, write_video
-from support.helpers import run
+from support.footage import action_video, clock_image, write_video
+from support.helpers import result_of, run
 
 HOSTILE = '=1+1 </script><img src=x onerror="alert(1)"> --> \x1b[2J&'
 
@@ -91,15 +90,14 @@ def test_wrong_calls_exit_with_2(options, message, repository, clip):
 def test_an_output_never_replaces_a_users_file(repository, clip, tmp_path):
     video = shutil.copy(clip, tmp_path)
     (notes := tmp_path / "labels.csv").write_text("video,start,end,label\n")
-    for target in (video, notes):
+    for target, cause in ((video, "is an input"), (notes, "did not write it")):
         assert (
-            "did not write it"
-            in run("abn-client", "infer", video, "--repository", repository, "--output", target, status=1).stderr
+            cause in run("abn-client", "infer", video, "--repository", repository, "--output", target, status=1).stderr
         )
     assert (notes.read_text(), (tmp_path / "clip.mp4").read_bytes()) == ("video,start,end,label\n", clip.read_bytes())
     (taken := tmp_path / "clip_00001.00-00002.00.mp4").write_bytes(clip.read_bytes())
     with pytest.raises(AbnError, match="did not write it"):
-        cut_clips(clip, "clip", [Proposal(1, 2, 1)], taken.parent)
+        cut_clips(result_of(clip), "clip", [Proposal(1, 2, 1)], taken.parent)
 
 
 def test_a_folder_gets_one_subtitle_file_a_video(repository, dataset, tmp_path):
@@ -139,44 +137,6 @@ def test_reusing_answers_for_frames_that_repeat_changes_nothing(model, tmp_path,
     monkeypatch.setattr("abn_client.pipeline.snippet_stream._is_unchanged", lambda *_: False)
     for name, array in model.pipeline.extract(path)[0].items():
         np.testing.assert_allclose(reused[name], array, atol=2e-3, rtol=2e-3)
-
-
-def test_clips_are_accurate_to_the_frame(tmp_path):
-    source = clock_video(
-        tmp_path / "clock.ts", seconds=4, rate=25, start_seconds=50, options={"x264-params": "bframes=3:b-adapt=0"}
-    )
-    spans = [(0.52, 1.4), (1.0, 1.2), (3.0, 4.0)]
-    for _ in range(2):  # its own clips may be replaced
-        cut_clips(source, "clock", [Proposal(*each, 1, "../a b") for each in spans], tmp_path / "clips")
-    for path, (start, end) in zip(sorted((tmp_path / "clips").iterdir()), spans, strict=True):
-        with av.open(path) as container:
-            shown = [
-                (frame.time, shown_seconds(frame.to_ndarray(format="rgb24"))) for frame in container.decode(video=0)
-            ]
-            assert container.duration / 1e6 == pytest.approx(end - start, abs=1e-3)
-        times = np.arange(round((end - start) * 25)) / 25
-        np.testing.assert_allclose(shown, np.c_[times, start + times], atol=1e-3)
-
-
-def test_clips_keep_their_sound_in_step(tmp_path):
-    with av.open(tmp_path / "beep.mkv", "w") as output:
-        video, audio = output.add_stream("libx264", rate=10), output.add_stream("flac", rate=8000, layout="mono")
-        video.width, video.height = 96, 64
-        seconds = np.arange(4 * 8000) / 8000
-        sound = av.AudioFrame.from_ndarray(
-            (20000 * np.sin(3000 * seconds) * (seconds >= 2.5)).astype(np.int16)[None], "s16", "mono"
-        )
-        sound.sample_rate, sound.pts = 8000, 0
-        packets = [
-            packet
-            for i in range(40)
-            for packet in video.encode(av.VideoFrame.from_ndarray(clock_image(i / 10), "rgb24"))
-        ]
-        output.mux(packets + video.encode(None) + audio.encode(sound) + audio.encode(None))
-    cut_clips(tmp_path / "beep.mkv", "beep", [Proposal(2, 3, 1)], tmp_path / "clips")
-    with av.open(next((tmp_path / "clips").iterdir())) as container:
-        loud = [frame.time for frame in container.decode(audio=0) if np.abs(frame.to_ndarray()).max() > 0.1]
-    assert (loud[0], loud[-1]) == pytest.approx((0.5, 1), abs=0.04)
 
 
 def test_the_page_plays_seeks_and_shows_agents(model, clip, tmp_path):

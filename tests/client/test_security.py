@@ -1,14 +1,16 @@
 """TLS, client certificates and the authorisation header, against real Triton."""
 
 import datetime
+import http.server
 import ipaddress
 import os
 import socket
 import socketserver
 import ssl
 import threading
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from select import select
 
 import pytest
@@ -18,17 +20,17 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from abn_client import AbnError, ConnectionOptions, Model
 from abn_client.runners.endpoint import Endpoint
+from abn_client.video.live import LiveOptions, LiveSource
 from abn_core.formats.repository import Repository
 from abn_export.triton.server import serving
-from support.helpers import assert_same_proposals, run
+from support.footage import clock_video
+from support.helpers import assert_same_proposals, run, saved
 
 SECRET = "s3cr3t-t0ken"
 
 
-@pytest.fixture(scope="module")
-def credentials(tmp_path_factory):
-    """One self-signed certificate serves as authority, server and client."""
-    folder, key = tmp_path_factory.mktemp("tls"), ec.generate_private_key(ec.SECP256R1())
+def self_signed(folder):
+    key = ec.generate_private_key(ec.SECP256R1())
     name, now = x509.Name.from_rfc4514_string("CN=test"), datetime.datetime.now(datetime.UTC)
     builder = x509.CertificateBuilder(
         name, name, key.public_key(), 1, now - datetime.timedelta(1), now + datetime.timedelta(1)
@@ -40,11 +42,14 @@ def credentials(tmp_path_factory):
     (folder / "key.pem").write_bytes(
         key.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
     )
-    files = {
-        "ca_certificate": folder / "cert.pem",
-        "client_certificate": folder / "cert.pem",
-        "client_key": folder / "key.pem",
-    }
+    return folder / "cert.pem", folder / "key.pem"
+
+
+@pytest.fixture(scope="module")
+def credentials(tmp_path_factory):
+    """One self-signed certificate serves as authority, server and client."""
+    certificate, key = self_signed(tmp_path_factory.mktemp("tls"))
+    files = {"ca_certificate": certificate, "client_certificate": certificate, "client_key": key}
     return ConnectionOptions(authorization=f"Bearer {SECRET}", **files)
 
 
@@ -117,3 +122,39 @@ def test_a_wrong_token_is_denied_and_no_secret_is_printed(urls, credentials, cli
 def test_a_token_never_leaves_the_machine_in_the_clear():
     with pytest.raises(AbnError, match="in the clear"):
         Endpoint.parse("http://triton.example:8000", ConnectionOptions(authorization="Bearer x"))
+
+
+@contextmanager
+def https_site(folder, certificate, key):
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def log_message(self, *_):
+            pass
+
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.load_cert_chain(certificate, key)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder)) as site:
+        site.socket = context.wrap_socket(site.socket, server_side=True)
+        threading.Thread(target=site.serve_forever, daemon=True).start()
+        yield f"https://127.0.0.1:{site.server_port}"
+        site.shutdown()
+
+
+def test_a_stream_verifies_every_connection_against_this_machines_roots(credentials, model, tmp_path, monkeypatch):
+    def seconds(url, **options):
+        return list(LiveSource(url, model.pipeline.extractor, LiveOptions(**options)).events())[-1].seconds
+
+    clock_video(tmp_path / "part.ts")
+    stranger = self_signed(tmp_path)
+    with (
+        https_site(tmp_path, credentials.client_certificate, credentials.client_key) as trusted,
+        https_site(tmp_path, *stranger) as untrusted,
+    ):
+        for name, part in (("near", "part.ts"), ("far", f"{untrusted}/part.ts")):
+            saved(tmp_path, f"#EXTM3U\n#EXT-X-TARGETDURATION:3\n#EXTINF:3,\n{part}\n#EXT-X-ENDLIST\n", f"{name}.m3u8")
+        with pytest.raises(AbnError, match="Cannot open"):
+            seconds(f"{trusted}/part.ts")
+        assert seconds(f"{trusted}/part.ts", authority=credentials.ca_certificate) == pytest.approx(3)
+        monkeypatch.setenv("SSL_CERT_FILE", str(credentials.ca_certificate))
+        assert (seconds(f"{trusted}/part.ts"), seconds(f"{trusted}/near.m3u8")) == pytest.approx((3, 3))
+        with pytest.raises(AbnError, match=r"Cannot open.*self.signed"):
+            seconds(f"{trusted}/far.m3u8")

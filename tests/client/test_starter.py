@@ -14,9 +14,10 @@ from abn_client.video.live import LiveOptions, LiveSource
 from abn_client.video.reader import open_video
 from abn_client.video.snippets import SnippetSampler
 from abn_core.engines.onnx_runtime import OnnxEngine
-from abn_core.engines.tensorrt import installed
+from abn_core.engines.openvino import OpenVinoEngine
+from abn_core.formats.plans import installed
 from abn_core.formats.repository import Repository
-from abn_export.build.plans import RTX_ENGINE_FILE
+from abn_export.plans import RTX_ENGINE_FILE
 from abn_export.cache import cached_repository
 from abn_export.triton.configs import config_text, model_configs
 from abn_export.triton.server import serving
@@ -59,7 +60,7 @@ def test_a_visit_is_found_and_named_embedded_and_through_triton(starter, starter
     best = result.proposals[0]
     assert (best.start_seconds, best.end_seconds) == pytest.approx((2, 5), abs=0.5)
     assert (best.label, best in result.highlights()) == (labels[0], True)
-    assert result.agents.attention[17].sum() == pytest.approx(1)
+    assert result.agents.attention[35].sum() == pytest.approx(1)
     done = run("abn-client", "infer", video, "--url", starter_server.url(), "--query", labels[0], "--format", "json")
     assert json.loads(done.stdout)["results"]["visit"][0]["segment"] == pytest.approx([2, 5], abs=0.5)
 
@@ -114,7 +115,7 @@ def test_real_footage_gives_the_same_everywhere_and_depends_on_content(starter, 
 
 
 @slow
-def test_fp16_compiles_and_agrees_on_real_frames(request, tmp_path):
+def test_fp16_compiles_and_every_precision_agrees_on_real_frames(request, tmp_path):
     done = run("abn-export", "--trt", "fp16", "--output", tmp_path / "fp16")
     half, full = Repository.open(tmp_path / "fp16"), cached_repository()
     for stage in half.manifest.stages:
@@ -126,17 +127,16 @@ def test_fp16_compiles_and_agrees_on_real_frames(request, tmp_path):
         with open_video(request.getfixturevalue("shared") / "data" / name) as video:
             groups.append(list(sampler.groups(video.frames()))[1].inputs)
     answers = []
-    for repository in (half, full):
+    for engine in (OnnxEngine(full), OnnxEngine(half), OpenVinoEngine(full)):
         answers.append(tensors := {name: np.stack([each[name] for each in groups]) for name in groups[0]})
-        for stage in repository.manifest.route("snippets"):
-            tensors |= OnnxEngine(repository.graph(stage.name))(
-                {each.name: tensors[each.name] for each in stage.inputs}
-            )
+        for stage in full.manifest.route("snippets"):
+            tensors |= engine.run_stage(stage.name, {each.name: tensors[each.name] for each in stage.inputs})
     for name in ("feature_map", "embedding", "environment", "feature"):
-        ours, theirs = (each[name].reshape(10, -1) for each in answers)
-        cosines = (ours * theirs).sum(axis=1) / np.linalg.norm(ours, axis=1) / np.linalg.norm(theirs, axis=1)
-        print(f"{name}: lowest cosine {cosines.min():.6f}")
-        assert cosines.min() >= 0.999, name
+        exact, *reduced = (each[name].reshape(-1, np.prod(each[name].shape[2:])) for each in answers)
+        for precision, ours in zip(("fp16", "bf16"), reduced, strict=True):
+            cosines = (ours * exact).sum(axis=1) / np.linalg.norm(ours, axis=1) / np.linalg.norm(exact, axis=1)
+            print(f"{name} in {precision}: lowest cosine {cosines.min():.6f}")
+            assert cosines.min() >= 0.999, (name, precision)
 
 
 def test_the_committed_configs_are_current():

@@ -16,6 +16,7 @@ from abn_client.pipeline.streaming import LiveProposer, stream_lines
 from abn_client.video.live import LiveOptions, LiveSource
 from abn_core.errors import AbnError
 from abn_core.proposals.search import propose
+from abn_core.proposals.suppression import Quota
 from abn_core.proposals.windows import Timeline
 from abn_export.triton.server import Ports
 from support.footage import action_video
@@ -69,7 +70,7 @@ def test_any_chunking_gives_the_batch_result_on_time_in_bounded_memory(model, se
         assert all(at / 5 - (each.start_seconds + each.end_seconds) / 2 <= proposer.delay_seconds for each in final)
         assert len(proposer._streams["feature"]) <= 5 * 2.3 * max_window + chunk + 5
     found += proposer.finish(snippets / 5)
-    best = propose(pipeline.boundary, features, Timeline(snippets, 5, snippets / 5), network, 10**5)[0]
+    best = propose(pipeline.boundary, features, Timeline(snippets, 5, snippets / 5), network, Quota(1, MIN_SCORE))[0]
     rows = np.c_[best.segments, best.scores][best.scores >= MIN_SCORE]
     np.testing.assert_allclose(
         in_time_order([(p.start_seconds, p.end_seconds, p.score) for p in found]), in_time_order(rows), atol=1.1e-3

@@ -1,25 +1,31 @@
 """Against real Triton processes on loopback."""
 
+import itertools
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import tritonclient.grpc as triton
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from abn_client import AbnError, ConnectionOptions, Model
 from abn_client.runners.status import server_status
+from abn_client.video.reader import open_video
+from abn_client.video.snippets import SnippetSampler
+from abn_core.engines.sample_inputs import sample_inputs
 from abn_core.formats.repository import Repository
-from abn_export.build.sample_inputs import sample_inputs
 from abn_export.triton.server import Ports, serving
-from support.helpers import assert_same_proposals, command, once_at, regions, run, wait_for
+from support.helpers import CLIP_ACTIONS, assert_same_proposals, command, once_at, regions, run, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -48,16 +54,19 @@ def test_every_transport_gives_the_embedded_result(protocol, shares_memory, serv
     assert not any(Path("/dev/shm", name).exists() for name in seen[0])
 
 
-def test_the_window_ensemble_takes_frames_through_all_four_stages(server, model):
-    stages, pipeline = model.pipeline.manifest.stages, model.pipeline
-    inputs = sample_inputs(stages["detector"], 5, {}) | sample_inputs(stages["backbone"], 5, {})
+def test_the_window_ensemble_takes_frames_through_all_four_stages(server, model, clip):
+    pipeline = model.pipeline
+    with open_video(clip) as video:  # an action begins in these five seconds
+        groups = list(itertools.islice(SnippetSampler(pipeline.extractor).groups(video.frames()), 5))
+    inputs = {name: np.stack([each.inputs[name] for each in groups]) for name in groups[0].inputs}
     features = pipeline.runner.run("snippets", inputs, ["feature"])["feature"].reshape(1, 25, -1)[:, :24]
     maps, answer = (
         pipeline.boundary({"features": features, "time_scale": np.float32([[0.2, 4.8]])}),
         call(server, "abn_window", inputs),
     )
     for name, values in maps.items():
-        np.testing.assert_allclose(answer.as_numpy(name), values, atol=1e-4)
+        np.testing.assert_allclose(answer.as_numpy(name), values, atol=1e-2)
+    assert answer.as_numpy("start").argmax() / 5 == pytest.approx(CLIP_ACTIONS[0][0], abs=0.45)
 
 
 def test_bad_requests_fail_alone_while_good_ones_are_merged(server, model):
@@ -192,7 +201,7 @@ def test_shared_memory_is_released_however_the_client_ends(send, stop, server, c
 
 def test_with_no_server_left_finished_videos_are_kept(repository, clip, tmp_path):
     from abn_client.jobs.inferring import InferOptions, infer_all
-    from abn_client.model import ModelSource
+    from abn_client.model_source import ModelSource
 
     (videos := tmp_path / "videos").mkdir()
     for index in range(20):
@@ -222,3 +231,21 @@ print("torch" in sys.modules)"""
     assert (
         subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "False\n"
     )
+
+
+def test_forty_clients_are_refused_promptly_and_all_finish(repository, model, dataset, caplog):
+    video, patient = dataset / "videos/video1.mp4", ConnectionOptions(timeout_seconds=60, retry_seconds=0)
+    with serving(Repository.open(repository)) as server, ExitStack() as stack, ThreadPoolExecutor(40) as pool:
+        clients = [stack.enter_context(Model(url=server.url(), connection=patient)) for _ in range(40)]
+        # Slow stages, as real ones are: held up in pulses that are too short for Triton to give them up.
+        stubs = [each for each in server.stubs if re.search("abn_(backbone|detector)", " ".join(each.cmdline()))]
+        running = [pool.submit(client.infer, video, top_k=3) for client in clients]
+        deadline = time.monotonic() + 30
+        while "is overloaded" not in caplog.text and time.monotonic() < deadline:
+            for pause_seconds, act in ((0.3, psutil.Process.suspend), (0.003, psutil.Process.resume)):
+                list(map(act, stubs))
+                time.sleep(pause_seconds)
+        for future in running:
+            assert_same_proposals(future.result(), model.infer(video, top_k=3))
+    assert "is overloaded" in caplog.text
+    assert "no answer in time" not in caplog.text

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from abn_client.video.reader import open_video
 from abn_core.errors import AbnError
 from support.footage import clock_image, clock_video, write_video
 from support.reading import cover_art, read, remux, silence
@@ -79,7 +80,8 @@ def test_files_that_are_not_videos_get_their_cause(tmp_path):
 def test_frames_over_the_limit_are_refused_as_such(tmp_path, monkeypatch):
     monkeypatch.setattr("abn_client.video.container.MAX_FRAME_PIXELS", 1000)
     (tmp_path / "raw.y4m").write_bytes(b"YUV4MPEG2 W64 H64 F1:1 Cmono\n" + 2 * (b"FRAME\n" + bytes(64 * 64)))
-    for path in (noisy_video(tmp_path / "coded.mp4"), tmp_path / "raw.y4m"):
+    pictures = noisy_video(tmp_path / "pictures.mov", codec="png", pix_fmt="rgb24")
+    for path in (noisy_video(tmp_path / "coded.mp4"), tmp_path / "raw.y4m", pictures):
         with pytest.raises(AbnError, match="over the limit of 16K"):
             read(path)
 
@@ -98,3 +100,11 @@ def test_a_local_file_cannot_name_another_file_or_an_address(tmp_path, monkeypat
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
             listener.accept()
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.webm", "live.mkv"])
+def test_fifty_hours_are_refused_before_any_is_decoded(name, tmp_path):
+    frames = ((3600 * hour, clock_image(0)) for hour in range(51))
+    path = write_video(tmp_path / name, frames, rate=1, **(CUTTABLE[name] if name != "a.mp4" else {}))
+    with pytest.raises(AbnError, match="48 hours"), open_video(path):
+        pass

@@ -6,6 +6,7 @@ import av
 import numpy as np
 import pytest
 
+from abn_client.video.pixels import Resizer
 from support.footage import write_video
 from support.reading import read
 
@@ -108,3 +109,10 @@ def test_colour_coding(matrix, is_full_range, transfer, bits, tmp_path):
         prepare=lambda s: tagged(s.codec_context),
     )
     np.testing.assert_allclose(read(path)[0][0, 20, 20], colour, atol=3)
+
+
+@pytest.mark.parametrize("pix_fmt", ["yuv420p", "yuvj420p", "yuv420p10le", "rgb24"])
+def test_grey_frames_have_the_brightness_of_colour_ones(pix_fmt):
+    frame = av.VideoFrame.from_ndarray(marked(64, 96), "rgb24").reformat(format=pix_fmt)
+    grey, colour = Resizer(16, 16, is_grey=True)(frame), Resizer(16, 16)(frame)
+    np.testing.assert_allclose(grey[[1, 9], [0, 9]], colour[[1, 9], [0, 9]] @ [0.299, 0.587, 0.114], atol=3)

@@ -1,5 +1,6 @@
 """The same footage must give the same snippets, however it is packed."""
 
+import itertools
 from fractions import Fraction
 
 import av
@@ -8,9 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from abn_client.video.inputs import find_inputs
 from abn_client.video.reader import ShownFrame
-from abn_core.config import Sampling
-from support.footage import clock_image, clock_video, shown_seconds, write_video
+from abn_client.video.snippets import SnippetSampler
+from abn_core.config import ExtractorConfig, Sampling
+from support.footage import clock_image, clock_video, shown_seconds, video_with_sound, write_video
 from support.reading import B_FRAMES, assert_shows_its_own_time, cover_art, read, remux, sampler
 
 PACKINGS = {
@@ -157,3 +160,71 @@ def test_real_containers(shared):
         seconds = REAL_SECONDS.get(path.name, 0.1 if path.name.startswith("video_") else 1)
         assert (video.damage, len(frames)) == (None, max(1, round(5 * seconds))), path
         assert video.duration_seconds == pytest.approx(seconds, abs=0.04), path
+
+
+@given(st.lists(st.integers(1, 90), min_size=1, max_size=25), st.integers(2, 9), st.integers(1, 2))
+def test_key_and_motion_frames_are_the_frames_on_screen(hundredths, group, lag):
+    backbone = {"kind": "xclip", "weights": "", "frame_pixels": 48, "motion": True, "every_snippets": group}
+    snippets = SnippetSampler(ExtractorConfig(sampling={"snippets_per_second": 5 * lag}, backbone=backbone))
+    edges = np.cumsum([0, *hundredths]) / 100
+    shown = [
+        ShownFrame(av.VideoFrame.from_ndarray(clock_image(start), "rgb24"), start, end, is_last=end == edges[-1])
+        for start, end in itertools.pairwise(edges)
+    ]
+    groups = list(snippets.groups(shown))
+    assert sum(each.snippets for each in groups) == max(1, int(edges[-1] * 5 * lag + 0.5))
+    for index, each in enumerate(groups):
+        times = (index * group + np.arange(group + lag) + 0.5) / (5 * lag) - 0.1 + 0.002
+        on_screen = np.clip(np.searchsorted(edges, times, "right") - 1, 0, len(shown) - 1)
+        assert [shown_seconds(np.dstack([grey] * 3)) for grey in each.inputs["motion_frames"]] == edges[
+            on_screen
+        ].tolist()
+        assert shown_seconds(each.inputs["frames"][0, 0]) == edges[on_screen[(group + lag) // 2]]
+        assert all(snippets.is_wanted(edges[at], edges[at + 1]) for at in set(on_screen) - {len(shown) - 1})
+
+
+def test_a_picture_that_pauses_under_running_sound_keeps_its_time(tmp_path):
+    path = video_with_sound(tmp_path / "gap.ts", [*np.arange(10) / 10, *(21 + np.arange(20) / 10)], sound_seconds=23)
+    frames, video = read(path)
+    assert (video.damage, video.duration_seconds) == (None, pytest.approx(23, abs=0.2))
+    assert [shown_seconds(frames[5 * at]) for at in (2, 20, 22)] == pytest.approx([0.9, 0.9, 22], abs=0.21)
+
+
+@pytest.mark.parametrize(("name", "side", "count"), [("preview.mp4", 16, 30), ("thumbnail.wmv", 256, 1)])
+def test_a_preview_or_a_thumbnail_ahead_of_the_video_is_passed_over(name, side, count, tmp_path):
+    with av.open(tmp_path / name, "w") as output:
+        extra, main = output.add_stream("mjpeg", rate=10), output.add_stream("mpeg4", rate=10)
+        extra.width, extra.height, extra.pix_fmt, main.width, main.height = side, side, "yuvj420p", 96, 64
+        for index in range(30):
+            if index < count:
+                output.mux(extra.encode(av.VideoFrame.from_ndarray(np.zeros((side, side, 3), np.uint8), "rgb24")))
+            output.mux(main.encode(av.VideoFrame.from_ndarray(clock_image(index / 10), "rgb24")))
+        output.mux(extra.encode(None) + main.encode(None))
+    assert_shows_its_own_time(tmp_path / name)
+
+
+@pytest.mark.parametrize("zeros", [100, 188 * 3, 300_000])
+def test_zeros_after_a_whole_recording_are_no_damage(zeros, tmp_path):
+    path = clock_video(tmp_path / "padded.ts")
+    path.write_bytes(path.read_bytes() + bytes(zeros))
+    assert_shows_its_own_time(path)
+
+
+def test_bare_mjpeg_says_which_rate_it_assumes_and_takes_the_users(tmp_path, caplog):
+    path = clock_video(tmp_path / "bare.mjpeg", rate=10, codec="mjpeg", pix_fmt="yuvj420p")
+    frames, video = read(path, frames_per_second=10)
+    assert (video.duration_seconds, shown_seconds(frames[10]), caplog.text) == (pytest.approx(3), 2, "")
+    assert read(path)[1].duration_seconds == pytest.approx(30 / 25)
+    assert "25 a second is assumed. Give --frame-rate" in caplog.text
+
+
+def test_the_collected_recordings(shared):
+    paths = [each.path for each in find_inputs([shared / "cases/video"])]
+    assert len(paths) == 8
+    for path in paths:
+        video, seconds = read(path)[1], {"picture-gap.ts": 23.2, "bare.mjpeg": 4}.get(path.name, 8)
+        assert (video.damage, video.duration_seconds) == (
+            None,
+            pytest.approx(seconds, abs=0.1 if seconds > 8 else 0.01),
+        ), path
+        assert video.stream.codec_context.width >= 128, path

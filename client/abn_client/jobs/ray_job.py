@@ -7,13 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Generic
 
-from abn_client.jobs.inputs import Input
 from abn_client.jobs.task import T, Task, attempt
-from abn_client.model import Model, ModelSource
+from abn_client.model import Model
+from abn_client.model_source import ModelSource
 from abn_client.runners.base import RunnerError
+from abn_client.video.inputs import Input
 from abn_core.errors import AbnError, UsageError, first_line
 from abn_core.support.atomic import write_text
 from abn_core.support.cache_folder import cache_directory
+from abn_core.support.hardware import CORES_VARIABLE, usable_cores
 
 
 def _connect(address: str) -> Any:
@@ -35,10 +37,24 @@ def _connect(address: str) -> Any:
     write_text(scratch_home / "ray_bootstrap_config.yaml", "{}\n")
     try:
         os.environ["HOME"] = str(scratch_home)
-        ray.init(address, include_dashboard=False, **options)
+        ray.init(address, num_cpus=usable_cores(), include_dashboard=False, **options)
     finally:
         os.environ["HOME"] = home
     return ray
+
+
+def plan_workers(nodes: Sequence[dict[str, float]], is_remote: bool) -> tuple[int, int, int]:
+    """The cores and GPUs of each worker, and how many fit. A head node may have neither.
+
+    A cluster that has yet to grow gets one worker, which waits for its node.
+    """
+    gpus = int(not is_remote and any(node.get("GPU", 0) >= 1 for node in nodes))
+    usable = [node for node in nodes if node.get("CPU", 0) >= 1 and node.get("GPU", 0) >= gpus]
+    if gpus and usable:
+        cores = max(1, int(min(node["CPU"] / node["GPU"] for node in usable)))
+        return cores, gpus, sum(int(min(node["GPU"], node["CPU"] // cores)) for node in usable)
+    cores = 1 if is_remote else int(min(2, max((node["CPU"] for node in usable), default=1)))
+    return cores, gpus, max(1, sum(int(node["CPU"] // cores) for node in usable))
 
 
 class _RayWorker(Generic[T]):
@@ -70,17 +86,18 @@ def run_on_ray(
         context = ray.data.DataContext.get_current()
         context.enable_progress_bars, context.print_on_execution_start = False, False
         context.max_tasks_in_flight_per_actor = 1
-        cluster = ray.cluster_resources()
-        gpus = int(not source.urls and cluster.get("GPU", 0) >= 1)
-        cores = 1 if source.urls or gpus else min(2, int(cluster["CPU"]))
-        workers = min(len(items), int(cluster["GPU"] if gpus else cluster["CPU"] // cores))
+        cores, gpus, workers = plan_workers(
+            [node["Resources"] for node in ray.nodes() if node["Alive"]], bool(source.urls)
+        )
+        workers = min(workers, len(items))
+        environment = {CORES_VARIABLE: str(cores)} | ({"HOME": str(Path.home())} if address == "local" else {})
         rows = [
             {"index": index, "input": pickle.dumps(replace(item, path=item.path.absolute()))}
             for index, item in enumerate(items)
         ]
         done = ray.data.from_items(rows, override_num_blocks=len(rows)).map(
             _RayWorker,
-            fn_constructor_args=(source, task, {"HOME": str(Path.home())} if address == "local" else {}),
+            fn_constructor_args=(source, task, environment),
             compute=ray.data.ActorPoolStrategy(min_size=1, max_size=workers, initial_size=workers),
             num_cpus=cores,
             num_gpus=gpus,

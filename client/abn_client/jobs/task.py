@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from abn_client.jobs.inputs import Input
 from abn_client.model import Model
 from abn_client.pipeline.whole_video import Pipeline, Progress
+from abn_client.video.inputs import Input
 from abn_core.errors import AbnError
 
 T = TypeVar("T")

@@ -10,16 +10,28 @@ class Listing:
     key: str
     result: Result
     proposals: list[Proposal]
+    is_training_video: bool | None = None  # None if the model does not record them
 
 
 def clock(seconds: float, decimals: int = 1, with_hours: bool = False) -> str:
     minutes, ticks = divmod(round(seconds * 10**decimals), 60 * 10**decimals)
     hours, minutes = divmod(minutes, 60)
     rest = f"{ticks / 10**decimals:0{3 + decimals}.{decimals}f}"
-    return (
-        f"{hours:02}:{minutes:02}:{rest}"
-        if with_hours
-        else f"{hours}:{minutes:02}:{rest}"
-        if hours
-        else f"{minutes}:{rest}"
-    )
+    if with_hours:
+        return f"{hours:02}:{minutes:02}:{rest}"
+    return f"{hours}:{minutes:02}:{rest}" if hours else f"{minutes}:{rest}"
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Programs get every proposal. People get the confident, distinct ones, unless they ask for more."""
+
+    min_score: float | None = None
+    is_count_given: bool = False
+    is_ranking: bool = False
+
+    def chosen(self, result: Result, lists_all: bool) -> list[Proposal]:
+        if lists_all or self.is_count_given:
+            return [each for each in result.proposals if each.score >= (self.min_score or 0)]
+        highlights = result.highlights(self.min_score)
+        return sorted(highlights, key=lambda each: -each.score) if self.is_ranking else highlights

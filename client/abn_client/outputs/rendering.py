@@ -3,12 +3,12 @@
 import csv
 import html
 import io
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from abn_client.outputs.listing import Listing, clock
-from abn_client.result import Proposal, Result
-from abn_core.formats.results import RESULTS_SIGNATURE, result_entry, results_json
+from abn_core.formats.results import RESULTS_KIND, RESULTS_SIGNATURE, result_entry, results_json
 from abn_core.support.console import printable
 
 _TIMELINE_CHARACTERS = 32
@@ -19,35 +19,22 @@ _TABLE_HEADING = "start       end  score  timeline"
 @dataclass(frozen=True)
 class Format:
     render: Callable[[list[Listing]], str]
-    signature: bytes  # by which we know a file as ours to replace
+    kind: re.Pattern[bytes]  # how its files begin
     lists_all: bool = False
     is_per_video: bool = False
     file_prefix: str = ""
 
-
-@dataclass(frozen=True)
-class Selection:
-    """Programs get every proposal. People get the confident, distinct ones, unless they ask for more."""
-
-    min_score: float | None = None
-    is_count_given: bool = False
-    is_ranking: bool = False
-
-    def chosen(self, result: Result, lists_all: bool) -> list[Proposal]:
-        if lists_all or self.is_count_given:
-            return [each for each in result.proposals if each.score >= (self.min_score or 0)]
-        highlights = result.highlights(self.min_score)
-        return sorted(highlights, key=lambda each: -each.score) if self.is_ranking else highlights
-
-    def listing(self, key: str, result: Result, output_format: Format) -> Listing:
-        return Listing(key, result, self.chosen(result, output_format.lists_all))
+    def content(self, listings: list[Listing]) -> bytes:
+        return (self.file_prefix + self.render(listings)).encode(errors="backslashreplace")
 
 
 def _table(listings: list[Listing]) -> str:
     lines = []
     for listing in listings:
         result = listing.result
-        lines += [f"{printable(listing.key)}  ({clock(result.duration_seconds)}{', incomplete' * bool(result.damage)})"]
+        lines += [
+            f"{printable(listing.key)}  ({clock(result.duration_seconds)}{', incomplete' if result.damage else ''})"
+        ]
         lines += [f"    {_TABLE_HEADING}{' ' * (_TIMELINE_CHARACTERS - 6)}label"]
         for each in listing.proposals:
             first = min(
@@ -72,7 +59,9 @@ def _json(listings: list[Listing]) -> str:
         for listing in listings
     }
     damaged = {listing.key: listing.result.damage for listing in listings if listing.result.damage}
-    return results_json(results, {"incomplete": damaged} if damaged else None)
+    is_known = any(listing.is_training_video is not None for listing in listings)
+    trained = [listing.key for listing in listings if listing.is_training_video] if is_known else None
+    return results_json(results, trained, damaged)
 
 
 def _as_text(cell: str) -> str:
@@ -110,10 +99,12 @@ def _html(listings: list[Listing]) -> str:
 
 
 FORMATS = {
-    "table": Format(_table, _TABLE_HEADING.encode()),
-    "json": Format(_json, RESULTS_SIGNATURE.encode(), lists_all=True),
+    "table": Format(_table, re.compile(rb".*\n +" + _TABLE_HEADING.encode())),
+    "json": Format(_json, RESULTS_KIND, lists_all=True),
     # Excel reads a file as UTF-8 only behind a byte order mark.
-    "csv": Format(_csv, ",".join(_CSV_COLUMNS).encode(), lists_all=True, file_prefix="\ufeff"),
-    "vtt": Format(_vtt, RESULTS_SIGNATURE.encode(), is_per_video=True),
-    "html": Format(_html, RESULTS_SIGNATURE.encode(), is_per_video=True),
+    "csv": Format(_csv, re.compile(rb"(\xef\xbb\xbf)?" + ",".join(_CSV_COLUMNS).encode()), True, file_prefix="\ufeff"),
+    "vtt": Format(_vtt, re.compile(f"WEBVTT - {RESULTS_SIGNATURE}".encode()), is_per_video=True),
+    "html": Format(
+        _html, re.compile(f'(?s)<!doctype html>.*"generator" content="{RESULTS_SIGNATURE}'.encode()), is_per_video=True
+    ),
 }

@@ -43,7 +43,7 @@ def _preview(result: Result, thumbnail_seconds: list[float]) -> tuple[str, dict[
     def is_shown(start_seconds: float, end_seconds: float) -> bool:
         return math.ceil(start_seconds * rate - 0.01) < end_seconds * rate
 
-    with open_video(result.path) as video:
+    with open_video(result.path, result.frames_per_second) as video:
         writer, image = Mp4Writer(buffer, video, (0, duration), quality, side_pixels), None
         for shown in video.frames(is_shown):
             if image is None or shown.is_last or is_shown(shown.start_seconds, shown.end_seconds):

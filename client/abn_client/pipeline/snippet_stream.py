@@ -25,11 +25,15 @@ class _Batch:
 def _is_unchanged(group: Group, reference: Group, threshold: float) -> bool:
     if threshold == 0:
         return all(np.array_equal(array, reference.inputs[name]) for name, array in group.inputs.items())
-    side = group.inputs["frames"].shape[2] // _STILL_BLOCK_PIXELS
-    edge = side * _STILL_BLOCK_PIXELS
-    now, then = (each.inputs["frames"][:, :, :edge, :edge, 1] for each in (group, reference))
-    change = (now.astype(np.int16) - then).reshape(-1, side, _STILL_BLOCK_PIXELS, side, _STILL_BLOCK_PIXELS)
-    return bool(np.abs(change.sum(axis=(2, 4))).max() <= threshold * _STILL_BLOCK_PIXELS**2)
+    if "motion_frames" in group.inputs:
+        now, then = (each.inputs["motion_frames"] for each in (group, reference))
+        block = _STILL_BLOCK_PIXELS // 2
+    else:
+        now, then = (each.inputs["frames"][..., 1] for each in (group, reference))
+        block = _STILL_BLOCK_PIXELS
+    side = now.shape[-1] // block
+    change = (now.astype(np.int16) - then)[..., : side * block, : side * block].reshape(-1, side, block, side, block)
+    return all(np.abs(picture.sum(axis=1).sum(axis=2)).max() <= threshold * block**2 for picture in change)
 
 
 def _batches(groups: Iterable[Group], size: int, still_threshold: float) -> Iterator[_Batch]:
@@ -46,12 +50,14 @@ def _batches(groups: Iterable[Group], size: int, still_threshold: float) -> Iter
         yield batch
 
 
-def stream_snippets(runner: Runner, groups: Iterable[Group], outputs: Sequence[str]) -> Iterator[Arrays]:
+def stream_snippets(
+    runner: Runner, groups: Iterable[Group], outputs: Sequence[str], batch_groups: int | None = None
+) -> Iterator[Arrays]:
     """Yields `outputs` for runs of snippets, in order, with a bounded number of batches in flight."""
     manifest = runner.manifest
     assert manifest.config.extractor
-    size = -(-runner.batch_snippets // manifest.config.extractor.group_snippets)
-    batches = _batches(groups, min(size, manifest.stages["backbone"].max_batch), manifest.still_threshold)
+    group_snippets = manifest.config.extractor.group_snippets
+    batches = _batches(groups, batch_groups or runner.batch_groups, manifest.still_threshold)
     in_flight: deque[tuple[Future[Arrays] | None, list[tuple[int, int]]]] = deque()
     last_item: Arrays = {}
 
@@ -59,6 +65,8 @@ def stream_snippets(runner: Runner, groups: Iterable[Group], outputs: Sequence[s
         nonlocal last_item
         future, uses = in_flight.popleft()
         answer = future.result() if future else {}
+        # What the backbone gives once a group holds for each of its snippets.
+        answer = {name: array.repeat(group_snippets // array.shape[1], axis=1) for name, array in answer.items()}
         items = [last_item if index < 0 else {name: answer[name][index] for name in outputs} for index, _ in uses]
         last_item = items[-1]
         return {

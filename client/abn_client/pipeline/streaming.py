@@ -14,11 +14,10 @@ from abn_client.result import Proposal
 from abn_client.video.live import Event, LiveSource, RunEnd, RunStart
 from abn_client.video.snippets import Group
 from abn_core.config import NetworkConfig
-from abn_core.errors import UsageError
 from abn_core.formats.features import stored_precision
 from abn_core.formats.results import result_entry
-from abn_core.limits import MAX_TOP_K
-from abn_core.proposals.search import new_pool, window_maps
+from abn_core.proposals.search import window_maps
+from abn_core.proposals.suppression import Quota
 from abn_core.proposals.windows import Timeline, Window, plan_levels
 from abn_core.stages import Arrays
 
@@ -37,7 +36,7 @@ class LiveProposer:
         # A proposal is final once all that could suppress it is known: those with a middle this near.
         self._rival_seconds = self._upcoming[-1].end_seconds / 2
         self._streams: Arrays = {}
-        self._pool = new_pool(network, MAX_TOP_K, min_score)
+        self._pool = network.head.new_pool(Quota(1, min_score))
         self._snippets, self._dropped, self._final_until = 0, 0, -math.inf
 
     @property
@@ -47,7 +46,7 @@ class LiveProposer:
 
     def _run(self, windows: Sequence[Window], timeline: Timeline) -> None:
         for window, maps in window_maps(
-            self._pipeline.boundary, self._streams["feature"], timeline, windows, self._dropped
+            self._pipeline.boundary, self._network, self._streams["feature"], timeline, windows, self._dropped
         ):
             self._pool.add(maps, window, timeline.duration_seconds)
 
@@ -108,10 +107,8 @@ def stream_lines(
     min_score: float | None,
 ) -> Iterator[dict[str, Any]]:
     network, labels = pipeline.network(max_window_seconds), pipeline.labeller.choose(label_names)
-    if network.time_axis.kind == "rescaled":
-        raise UsageError("This model rescales a whole video, so it needs the video's end. Use `infer`.")
     min_score = network.decoding.confident_score if min_score is None else min_score
-    outputs = ["feature"] + ["embedding"] * (labels.embeddings is not None)
+    outputs = ["feature"] if labels.embeddings is None else ["feature", "embedding"]
     events, ends = source.events(), list[float]()
 
     def lines(proposals: list[Proposal], offset: float) -> Iterator[dict[str, Any]]:
@@ -131,7 +128,7 @@ def stream_lines(
                 "model": pipeline.manifest.fingerprint,
                 "delay_seconds": round(proposer.delay_seconds, 1),
             }
-        for chunk in stream_snippets(pipeline.runner, _run_groups(events, ends), outputs):
+        for chunk in stream_snippets(pipeline.runner, _run_groups(events, ends), outputs, batch_groups=1):
             yield from lines(proposer.add(chunk), start.seconds)
         yield from lines(proposer.finish(ends[-1] - start.seconds), start.seconds)
     yield {"event": "end", "seconds": round(ends[-1], 3)}

@@ -1,7 +1,8 @@
 """A video's way to proposals or features, written once for every runner."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,33 +11,46 @@ from abn_client.pipeline.labelling import Labeller, Labels
 from abn_client.pipeline.snippet_stream import stream_snippets
 from abn_client.result import Agents, Result
 from abn_client.runners.base import Runner
-from abn_client.video.reader import open_video
+from abn_client.video.reader import VideoReader, open_video
 from abn_client.video.snippets import SnippetSampler
 from abn_core.config import ExtractorConfig, NetworkConfig
 from abn_core.errors import AbnError, UsageError
 from abn_core.formats.features import FeatureHeader, FeatureSource, network_streams, stored_precision
 from abn_core.limits import MAX_TOP_K
 from abn_core.proposals.search import propose
-from abn_core.proposals.windows import Timeline
+from abn_core.proposals.suppression import Quota
+from abn_core.proposals.windows import MIN_ACTION_STEPS, Timeline
 from abn_core.stages import Arrays
 
 Progress = Callable[[float, float | None], None]  # seconds done, and the duration that the file states
 
+_QUERY_BAR = 0.5  # of the best score, as those of a query are relative
 _STORED_STREAMS = ("environment", "agents", "agent_scores", "agent_boxes", "embedding")
-_QUERY_CANDIDATES = 500
 
 
 @dataclass(frozen=True)
 class Request:
-    top_k: int | None = 100  # None asks for all that reach `min_score`, or the model's bar for confident
+    top_k: int | None = None  # unset: the best `at_least`, and every one that reaches the bar
     labels: Sequence[str] | None = None
     query: str | None = None
     max_window_seconds: float | None = None
-    min_score: float | None = None
+    min_score: float | None = None  # the bar; unset, the model's own
+    at_least: int = 100
+    frames_per_second: float | None = None  # of a bare stream
 
     def __post_init__(self) -> None:
         if self.top_k is not None and not 1 <= self.top_k <= MAX_TOP_K:
             raise UsageError(f"top-k must be from 1 to {MAX_TOP_K}, not {self.top_k}.")
+        for name in ("max_window_seconds", "frames_per_second"):
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise UsageError(f"{name} must be above 0, not {value}.")
+
+    def quota(self, confident_score: float) -> Quota:
+        if self.top_k:
+            return Quota(self.top_k)
+        if self.min_score is None and self.query is not None:
+            return Quota(self.at_least, share_of_best=_QUERY_BAR)
+        return Quota(self.at_least, confident_score if self.min_score is None else self.min_score)
 
 
 class Pipeline:
@@ -54,7 +68,22 @@ class Pipeline:
         network = self.manifest.config.network
         if network is None:
             raise UsageError("This repository only extracts features. Export a checkpoint to get proposals.")
-        return network.changed(time_axis={"max_window_seconds": max_window_seconds}) if max_window_seconds else network
+        if max_window_seconds is None:
+            return network
+        return network.changed(
+            time_axis=dict.fromkeys(("max_window_seconds", "max_segment_seconds"), max_window_seconds)
+        )
+
+    def _check_length(self, path: Path, seconds: float, network: NetworkConfig) -> None:
+        """On a rescaled axis, the steps grow with the video until no action fills one."""
+        axis, split, steps = network.time_axis, self.manifest.split, network.boundary.window_steps
+        if axis.kind == "rescaled" and split and not axis.max_segment_seconds:
+            longest_seconds = steps * split.median_action_seconds / MIN_ACTION_STEPS
+            if seconds > longest_seconds:
+                raise AbnError(
+                    f"{path} lasts {seconds:.0f} s. This model rescales a video to {steps} steps, each longer than "
+                    f"its usual action. Give --max-window {longest_seconds / 10:.0f}, or train with --preset auto."
+                )
 
     def boundary(self, inputs: Arrays) -> Arrays:
         stage = self.manifest.stages["boundary"]
@@ -63,52 +92,50 @@ class Pipeline:
             return self.runner.run("proposals", inputs, [tensor.name for tensor in stage.outputs])
 
     def _snippets(
-        self, path: Path, wanted: Sequence[str], progress: Progress | None
-    ) -> tuple[Arrays, Timeline, str | None]:
+        self, video: VideoReader, wanted: Sequence[str], progress: Progress | None
+    ) -> tuple[Arrays, Timeline]:
         sampler, rate = SnippetSampler(self.extractor), self.extractor.sampling.snippets_per_second
         parts: dict[str, list[np.ndarray]] = {name: [] for name in wanted if name in self._snippet_outputs}
         count = 0
-        with open_video(path) as video:
-            for chunk in stream_snippets(self.runner, sampler.groups(video.frames(sampler.is_wanted)), list(parts)):
-                for name, array in stored_precision(chunk).items():
-                    parts[name].append(array)
-                count += len(array)
-                if progress:
-                    progress(count / rate, video.stated_seconds)
+        for chunk in stream_snippets(self.runner, sampler.groups(video.frames(sampler.is_wanted)), list(parts)):
+            for name, array in stored_precision(chunk).items():
+                parts[name].append(array)
+            count += len(array)
+            if progress:
+                progress(count / rate, video.stated_seconds)
         streams = {name: np.concatenate(parts.pop(name)) for name in list(parts)}
         if not all(np.isfinite(array).all() for array in streams.values()):
-            raise AbnError(f"The model gave NaN or infinite features for {path}. Export it in fp32.")
-        return streams, Timeline(count, rate, video.duration_seconds), video.damage
+            raise AbnError(
+                f"The model gave NaN or infinite features for {video.name}. Export it with --precision fp32."
+            )
+        return streams, Timeline(count, rate, video.duration_seconds)
 
-    def _result(
-        self, path: Path, streams: Arrays, timeline: Timeline, request: Request, labels: Labels, damage: str | None
-    ) -> Result:
-        network = self.network(request.max_window_seconds)
-        count, min_score = request.top_k or MAX_TOP_K, 0.0
-        if labels.is_query:
-            count = max(request.top_k or 0, _QUERY_CANDIDATES)
-        elif request.top_k is None:
-            min_score = network.decoding.confident_score if request.min_score is None else request.min_score
+    def _result(self, path: Path, streams: Arrays, timeline: Timeline, request: Request, labels: Labels) -> Result:
+        network, embeddings = self.network(request.max_window_seconds), streams.get("embedding")
+        self._check_length(path, timeline.duration_seconds, network)
+        confident = network.decoding.confident_score
         with self.runner.timings.measure("post-processing"):
-            found, curves = propose(self.boundary, streams["feature"], timeline, network, count, min_score)
-            proposals = labels.proposals(found, streams.get("embedding"), timeline)[: request.top_k]
-        # A query's scores are relative, so its bar is too.
-        confident = proposals[0].score / 2 if labels.is_query and proposals else network.decoding.confident_score
-        agents = (
-            Agents(timeline.snippets_per_second, streams["agent_boxes"], streams["attention"])
-            if "attention" in streams
-            else None
-        )
-        return Result(
-            path, timeline.duration_seconds, proposals, confident, self.manifest.fingerprint, damage, curves, agents
-        )
+            quota, weigh = request.quota(confident), labels.weigher(embeddings, timeline)
+            found, curves = propose(self.boundary, streams["feature"], timeline, network, quota, weigh)
+            proposals = labels.proposals(found, embeddings, timeline)
+        if labels.is_query and proposals:
+            confident = _QUERY_BAR * proposals[0].score
+        agents = None
+        if "attention" in streams:
+            agents = Agents(timeline.snippets_per_second, streams["agent_boxes"], streams["attention"])
+        fingerprint = self.manifest.fingerprint
+        return Result(path, timeline.duration_seconds, proposals, confident, fingerprint, curves=curves, agents=agents)
 
     def infer(self, path: Path, request: Request, progress: Progress | None = None) -> Result:
-        self.network(request.max_window_seconds)
-        labels = self.labeller.choose(request.labels, request.query)
-        wanted = ["feature", "agent_boxes", "attention"] + ["embedding"] * (labels.embeddings is not None)
-        streams, timeline, damage = self._snippets(path, wanted, progress)
-        return self._result(path, streams, timeline, request, labels, damage)
+        network, labels = self.network(request.max_window_seconds), self.labeller.choose(request.labels, request.query)
+        wanted = ["feature", "agent_boxes", "attention"]
+        if labels.embeddings is not None:
+            wanted.append("embedding")
+        with open_video(path, request.frames_per_second) as video:
+            self._check_length(path, video.stated_seconds or 0, network)
+            streams, timeline = self._snippets(video, wanted, progress)
+        result = self._result(path, streams, timeline, request, labels)
+        return replace(result, damage=video.damage, frames_per_second=video.frames_per_second)
 
     def infer_features(
         self, source: FeatureSource, request: Request, duration_seconds: float | None, snippets_per_second: float | None
@@ -125,10 +152,14 @@ class Pipeline:
             features = np.concatenate([self.runner.run("snippets", batch, ["feature"])["feature"] for batch in batches])
         else:
             features = streams["environment"]
-        return self._result(source.path, {"feature": features}, timeline, request, labels, None)
+        return self._result(source.path, {"feature": features}, timeline, request, labels)
 
-    def extract(self, path: Path, progress: Progress | None = None) -> tuple[Arrays, FeatureHeader]:
-        streams, timeline, damage = self._snippets(path, _STORED_STREAMS, progress)
-        return streams, FeatureHeader(
-            extractor=self.extractor, duration_seconds=timeline.duration_seconds, damage=damage
+    def extract(
+        self, path: Path, progress: Progress | None = None, frames_per_second: float | None = None
+    ) -> tuple[Arrays, FeatureHeader]:
+        with open_video(path, frames_per_second) as video:
+            streams, timeline = self._snippets(video, _STORED_STREAMS, progress)
+        header = FeatureHeader(
+            extractor=self.extractor, duration_seconds=timeline.duration_seconds, damage=video.damage
         )
+        return streams, header

@@ -1,23 +1,35 @@
 """The contract that every runner keeps: named arrays in, named arrays out."""
 
-import queue
+import itertools
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Self
+
+import numpy as np
 
 from abn_core.errors import AbnError
 from abn_core.formats.repository import Manifest
 from abn_core.stages import FINGERPRINT_SUFFIX, Arrays, fingerprint_words
 
-SMALL_BATCH_SNIPPETS = 5  # on a CPU a larger one is no faster, and leaves a worker idle for longer at the end
 _CLOSE_SECONDS = 2.0
 
-_Request = tuple["Future[Arrays]", str, Arrays, Sequence[str]]
+
+@dataclass(frozen=True, eq=False)
+class _Request:
+    route: str
+    inputs: Arrays
+    outputs: Sequence[str]
+    future: "Future[Arrays]" = field(default_factory=Future)
+
+    @property
+    def items(self) -> int:
+        return len(next(iter(self.inputs.values())))
 
 
 class RunnerError(AbnError):
@@ -51,11 +63,12 @@ class Runner(ABC):
 
     manifest: Manifest
     description: str
-    batch_snippets: int
+    batch_groups: int  # how many a caller should send at once
+    merges_requests = False  # fills each batch with whatever waits, also from other videos
 
     def __init__(self, workers: int) -> None:
         self.workers, self.timings, self.closing = workers, Timings(), threading.Event()
-        self._requests: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
+        self._waiting, self._changed = deque[_Request](), threading.Condition()
         # Daemons, unlike ThreadPoolExecutor's threads: Ctrl-C must not wait for a server that hangs.
         self._threads = [threading.Thread(target=self._work, daemon=True) for _ in range(workers)]
         for thread in self._threads:
@@ -76,35 +89,62 @@ class Runner(ABC):
     def _leave_thread(self) -> None:  # noqa: B027
         """Releases what the calling worker opened."""
 
+    def _next_requests(self) -> list[_Request]:
+        """Those that share the next batch; none once the runner closes."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting or self.closing.is_set())
+            taken = [self._waiting.popleft()] if self._waiting else []
+            if taken and self.merges_requests:
+                first = taken[0]
+                room = self.manifest.route(first.route)[0].max_batch - first.items
+                for other in list(self._waiting):
+                    if (other.route, other.outputs) == (first.route, first.outputs) and other.items <= room:
+                        self._waiting.remove(other)
+                        taken.append(other)
+                        room -= other.items
+            return taken
+
+    def _answer(self, requests: list[_Request]) -> None:
+        first, ends = requests[0], list(itertools.accumulate(each.items for each in requests))
+        try:
+            inputs = first.inputs
+            if len(requests) > 1:
+                inputs = {name: np.concatenate([each.inputs[name] for each in requests]) for name in inputs}
+            outputs = self._execute(first.route, inputs, first.outputs)
+        except Exception as error:
+            for each in requests:
+                each.future.set_exception(error)
+        else:
+            for each, end in zip(requests, ends, strict=True):
+                each.future.set_result({name: array[end - each.items : end] for name, array in outputs.items()})
+
     def _work(self) -> None:
-        while (request := self._requests.get()) is not None:
-            future, route, inputs, outputs = request
-            if self.closing.is_set():
-                future.cancel()
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(self._execute(route, inputs, outputs))
-                except Exception as error:
-                    future.set_exception(error)
+        while requests := self._next_requests():
+            if wanted := [each for each in requests if each.future.set_running_or_notify_cancel()]:
+                self._answer(wanted)
         self._leave_thread()
 
     def submit(self, route: str, inputs: Arrays, outputs: Sequence[str]) -> "Future[Arrays]":
-        if self.closing.is_set():
-            raise RuntimeError("This model is closed.")
-        future: Future[Arrays] = Future()
-        self._requests.put((future, route, inputs, outputs))
-        return future
+        with self._changed:
+            if self.closing.is_set():
+                raise RunnerError("This model is closed.")
+            self._waiting.append(request := _Request(route, inputs, outputs))
+            self._changed.notify()
+        return request.future
 
     def run(self, route: str, inputs: Arrays, outputs: Sequence[str]) -> Arrays:
         return self.submit(route, inputs, outputs).result()
 
     def close(self) -> None:
-        self.closing.set()
-        for _ in self._threads:
-            self._requests.put(None)
+        with self._changed:
+            self.closing.set()
+            while self._waiting:
+                self._waiting.popleft().future.cancel()
+            self._changed.notify_all()
         deadline = time.monotonic() + _CLOSE_SECONDS
         for thread in self._threads:
-            thread.join(max(0, deadline - time.monotonic()))
+            if thread is not threading.current_thread():  # the collector may close us from any thread
+                thread.join(max(0, deadline - time.monotonic()))
 
     def __enter__(self) -> Self:
         return self

@@ -35,6 +35,10 @@ class CallFailedError(Exception):
         self.is_denied = is_denied
 
 
+class ServerBusyError(CallFailedError):
+    """A queue was full, and the request was refused."""
+
+
 def _is_abandoned(region_name: str) -> bool:
     if not (match := _REGION_NAME.fullmatch(region_name)):
         return False
@@ -66,6 +70,8 @@ class Connection(ABC):
         except Exception as error:  # Triton's, gRPC's, the socket's or TLS's: all mean that this call failed
             status = error.status() if hasattr(error, "status") else None
             cause = "no answer in time" if isinstance(error, TimeoutError | queue.Empty) else first_line(error)
+            if "Exceeds maximum queue size" in str(error):
+                raise ServerBusyError(cause) from None
             raise CallFailedError(self._options.redacted(cause), str(status) in _DENIALS) from None
 
     def control(self, method: str, *arguments: Any) -> Any:

@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 from urllib.parse import urlsplit
 
 from abn_core.errors import UsageError
@@ -15,8 +15,20 @@ _DEFAULT_PORTS = {"grpc": 8001, "grpcs": 443, "http": 8000, "https": 443}
 
 @dataclass(frozen=True)
 class ConnectionOptions:
-    timeout_seconds: float = 30.0  # for one request
-    retry_seconds: float = 20.0  # how long to keep trying once no server answers
+    """How to talk to Triton.
+
+    Attributes:
+        timeout_seconds: For one request.
+        retry_seconds: How long to keep trying once no server answers.
+        shared_memory: Whether frames may reach a local server through shared memory.
+        ca_certificate: A PEM file of the authority to trust.
+        client_certificate: A PEM file that identifies this client.
+        client_key: Its private key.
+        authorization: The value of that header. Default: `ABN_AUTHORIZATION`.
+    """
+
+    timeout_seconds: float = 30.0
+    retry_seconds: float = 20.0
     shared_memory: bool = True
     ca_certificate: Path | None = None
     client_certificate: Path | None = None
@@ -33,6 +45,13 @@ class ConnectionOptions:
             raise UsageError(
                 f"{AUTHORIZATION_VARIABLE} holds characters that a header cannot. Set it to one plain line."
             )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The secret never travels, as in a Ray job, whose store anyone on the cluster can read."""
+        return vars(self) | {"authorization": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, authorization=os.environ.get(AUTHORIZATION_VARIABLE))
 
     @property
     def headers(self) -> dict[str, str]:

@@ -11,8 +11,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from abn_client.runners.base import SMALL_BATCH_SNIPPETS, ModelChangedError, Runner, RunnerError
-from abn_client.runners.connections import CONTROL_SECONDS, CallFailedError, Connection, connect
+from abn_client.runners.base import ModelChangedError, Runner, RunnerError
+from abn_client.runners.connections import CONTROL_SECONDS, CallFailedError, Connection, ServerBusyError, connect
 from abn_client.runners.endpoint import AUTHORIZATION_VARIABLE, ConnectionOptions, Endpoint
 from abn_core.formats.repository import Manifest, served_name
 from abn_core.stages import Arrays
@@ -20,6 +20,7 @@ from abn_core.support.console import log
 
 _REQUESTS_PER_SERVER = 3
 _REST_SECONDS = 15.0  # a failed server is asked last for this long
+_BUSY_SECONDS = 300.0
 _FIRST_BACK_OFF_SECONDS, _LAST_BACK_OFF_SECONDS = 0.1, 2.0
 
 T = TypeVar("T")
@@ -34,6 +35,8 @@ def fetch_assets(connection: Connection, origin: Endpoint, *names: str) -> tuple
 
 def _explained(endpoint: Endpoint, error: Exception) -> str:
     cause = str(error)
+    if isinstance(error, ServerBusyError):
+        return f"{endpoint} is overloaded"
     if served_name("manifest") in cause:
         return f"{endpoint} serves no ABN model"
     return f"{endpoint} " + ("refused the connection" if "onnection refused" in cause else f"failed ({cause})")
@@ -80,9 +83,11 @@ class TritonRunner(Runner):
         self.endpoints, self.options = list(dict.fromkeys(Endpoint.parse(url, options) for url in urls)), options
         self.manifest = served_manifest(self.endpoints, options)
         self.description = f"Triton at {', '.join(map(str, self.endpoints))}"
-        self.batch_snippets = SMALL_BATCH_SNIPPETS  # a busy server merges requests into larger batches
+        if self.manifest.config.extractor:
+            self.batch_groups = self.manifest.cpu_batch_groups  # a busy server merges requests into larger batches
         self._local, self._turns = threading.local(), itertools.count()
         self._failed_at: dict[Endpoint, float] = {}
+        self._has_met_overload = False
         super().__init__(_REQUESTS_PER_SERVER * len(self.endpoints))
 
     def _connections(self) -> dict[Endpoint, Connection]:
@@ -102,7 +107,7 @@ class TritonRunner(Runner):
                 self._assets(connections[endpoint], endpoint)
             return call(connections[endpoint], endpoint)
         except (CallFailedError, ModelChangedError) as error:
-            if endpoint in connections:
+            if endpoint in connections and not isinstance(error, ServerBusyError):
                 connections.pop(endpoint).close(is_healthy=isinstance(error, ModelChangedError))
             raise
 
@@ -110,6 +115,18 @@ class TritonRunner(Runner):
         turn, now = next(self._turns) % len(self.endpoints), time.monotonic()
         rotated = self.endpoints[turn:] + self.endpoints[:turn]
         return sorted(rotated, key=lambda each: now - self._failed_at.get(each, -np.inf) < _REST_SECONDS)
+
+    def _patience_seconds(self, error: Exception) -> float:
+        """A server that is only busy is worth a longer wait."""
+        return self.options.retry_seconds + (_BUSY_SECONDS if isinstance(error, ServerBusyError) else 0)
+
+    def _note_failure(self, endpoint: Endpoint, error: Exception) -> None:
+        is_busy = isinstance(error, ServerBusyError)
+        is_news = not self._has_met_overload if is_busy else endpoint not in self._failed_at
+        if is_news and not self.closing.is_set():
+            log.warning("%s", error if isinstance(error, RunnerError) else f"{_explained(endpoint, error)}; trying on.")
+        self._failed_at[endpoint] = time.monotonic()
+        self._has_met_overload |= is_busy
 
     def _with_failover(self, call: Callable[[Connection, Endpoint], T]) -> T:
         give_up_at, back_off_seconds = np.inf, _FIRST_BACK_OFF_SECONDS
@@ -119,14 +136,9 @@ class TritonRunner(Runner):
                 try:
                     result = self._attempt(endpoint, call)
                 except (CallFailedError, ModelChangedError) as error:
-                    failures[endpoint], now = error, time.monotonic()
-                    give_up_at = min(give_up_at, now + self.options.retry_seconds)
-                    if endpoint not in self._failed_at and not self.closing.is_set():
-                        log.warning(
-                            "%s",
-                            error if isinstance(error, RunnerError) else f"{_explained(endpoint, error)}; trying on.",
-                        )
-                    self._failed_at[endpoint] = now
+                    failures[endpoint] = error
+                    give_up_at = min(give_up_at, time.monotonic() + self._patience_seconds(error))
+                    self._note_failure(endpoint, error)
                 else:
                     self._failed_at.pop(endpoint, None)
                     return result

@@ -8,6 +8,8 @@ from av.video.stream import VideoStream
 
 _SEGMENT, _CLUSTER, _CLUSTER_TIMESTAMP = map(bytes.fromhex, ("18538067", "1f43b675", "e7"))
 _TS_PACKET_BYTES = (188, 192, 204)
+_MAX_CLOSING_ZEROS = 24  # a last packet may itself end in some, as its error correction or its sound does
+_BLOCK_BYTES = 1 << 16
 
 
 class _BrokenChainError(Exception):
@@ -46,6 +48,31 @@ def _avi_bytes(file: BinaryIO) -> int:
     return end
 
 
+def _content_bytes(file: BinaryIO) -> int:
+    """The size without the zeros that fill the rest of a file that a recorder made room for in advance."""
+    end = file.seek(0, io.SEEK_END)
+    while end:
+        start = file.seek(max(0, end - _BLOCK_BYTES))
+        if content := file.read(end - start).rstrip(b"\0"):
+            return start + len(content)
+        end = start
+    return 0
+
+
+def has_read_all_but_padding(file: BinaryIO) -> bool:
+    return file.tell() > _content_bytes(file)
+
+
+def _ends_on_a_packet(file: BinaryIO) -> bool:
+    """A capture may begin mid-packet, so this looks for MPEG-TS's sync bytes from the end."""
+    content_bytes = _content_bytes(file)
+    start = file.seek(max(0, content_bytes - 4 * max(_TS_PACKET_BYTES)))
+    tail = file.read(content_bytes - start + _MAX_CLOSING_ZEROS)
+    ends = [(packet, packet - 4 if packet == 192 else packet) for packet in _TS_PACKET_BYTES]
+    lengths = range(content_bytes - start, len(tail) + 1)
+    return any(tail[:length][-last::-packet][:3] == b"GGG" for length in lengths for packet, last in ends)
+
+
 def _is_cut_short(file: BinaryIO, container: InputContainer, stream: VideoStream) -> bool:
     size, kind = file.seek(0, io.SEEK_END), container.format.name.split(",")[0]
     file.seek(0)
@@ -59,11 +86,7 @@ def _is_cut_short(file: BinaryIO, container: InputContainer, stream: VideoStream
         file.seek(max(0, size - 64))
         return not file.read().rstrip(b"\0\r\n").endswith(b";")
     if kind == "mpegts":
-        # A capture may begin mid-packet, so look for the sync bytes from the end.
-        file.seek(max(0, size - 4 * max(_TS_PACKET_BYTES)))
-        tail = file.read()
-        ends = [(packet, packet - 4 if packet == 192 else packet) for packet in _TS_PACKET_BYTES]
-        return not any(tail[-last::-packet][:3] == b"GGG" for packet, last in ends)
+        return not _ends_on_a_packet(file)
     return False
 
 

@@ -13,9 +13,8 @@ from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import urlsplit
 
-import av
-
 from abn_client.video.container import open_container, open_file
+from abn_client.video.network import open_url
 from abn_client.video.reader import VideoReader, open_video
 from abn_client.video.snippets import Group, SnippetSampler
 from abn_core.config import ExtractorConfig
@@ -23,13 +22,6 @@ from abn_core.errors import AbnError, UsageError
 from abn_core.support.console import log
 
 _SCHEMES = ("http", "https", "rtsp", "rtsps")
-_NETWORK_OPTIONS = {
-    "protocol_whitelist": "http,https,tcp,tls,rtp,udp,crypto",  # never `file`: a playlist cannot read this disk
-    "rtsp_transport": "tcp",
-    "tls_verify": "1",
-    "analyzeduration": "1000000",
-}
-_SILENCE_SECONDS = 10.0
 _POLL_SECONDS = 0.1
 
 
@@ -39,6 +31,8 @@ class LiveOptions:
     reconnect_seconds: float = 30.0
     max_lag_seconds: float = 30.0
     is_live: bool = False  # treat a pipe or a file as unable to wait, as a camera is
+    frames_per_second: float | None = None  # of a bare stream
+    authority: Path | None = None  # the certificates to trust, instead of this machine's
 
 
 @dataclass(frozen=True)
@@ -97,12 +91,7 @@ class LiveSource:
         path = Path(self._location)
         with ExitStack() as stack:
             if self._is_url:
-                try:
-                    container = av.open(
-                        self._location, options=_NETWORK_OPTIONS, timeout=_SILENCE_SECONDS, metadata_errors="replace"
-                    )
-                except (av.FFmpegError, OSError) as error:
-                    raise AbnError(f"Cannot open {self.name}: {error.strerror}. Check the address.") from None
+                container = open_url(self._location, self.name, self._options.authority)
                 self._is_live |= container.duration is None and (container.size or 0) <= 0
             elif self._location == "-":
                 container = open_container(_GrowingFile(sys.stdin.buffer.raw, 0, self._stopping), self.name)  # type: ignore[union-attr]
@@ -112,9 +101,9 @@ class LiveSource:
                     _GrowingFile(file, self._options.follow_seconds or 0, self._stopping), self.name
                 )
             else:
-                yield stack.enter_context(open_video(path))
+                yield stack.enter_context(open_video(path, self._options.frames_per_second))
                 return
-            yield VideoReader(stack.enter_context(container), self.name)
+            yield VideoReader(stack.enter_context(container), self.name, None, self._options.frames_per_second)
 
     def _put(self, event: Event | Exception | None) -> None:
         with self._changed:

@@ -2,12 +2,13 @@
 
 import av
 import numpy as np
-from av.video.reformatter import Colorspace, ColorTrc, VideoReformatter
+from av.video.reformatter import ColorRange, Colorspace, ColorTrc, VideoReformatter
 
 _BT2020_TO_BT709 = np.array(
     [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]], np.float32
 )
 _BT2020_LUMA = np.array([0.2627, 0.6780, 0.0593], np.float32)
+_BT601_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _REFERENCE_WHITE_NITS = 203  # ITU-R BT.2408
 _KNEE = 0.8
 _UNSPECIFIED_MATRIX = 2
@@ -47,8 +48,8 @@ def _tone_mapped(signal: np.ndarray, transfer: int) -> np.ndarray:
 class Resizer:
     """Squeezes the whole picture into one size, so that nobody at its edge is cropped away."""
 
-    def __init__(self, height_pixels: int, width_pixels: int) -> None:
-        self._size = (height_pixels, width_pixels)
+    def __init__(self, height_pixels: int, width_pixels: int, is_grey: bool = False) -> None:
+        self._size, self._is_grey = (height_pixels, width_pixels), is_grey
         self._reformatter = VideoReformatter()
 
     def __call__(self, frame: av.VideoFrame) -> np.ndarray:
@@ -60,11 +61,13 @@ class Resizer:
             frame,
             width,
             height,
-            "rgb48le" if is_hdr else "rgb24",
+            "rgb48le" if is_hdr else "gray" if self._is_grey else "rgb24",
             src_colorspace=Colorspace.ITU709 if is_untagged_hd else None,  # as players assume
+            dst_color_range=ColorRange.JPEG if self._is_grey else None,
             interpolation="AREA",
             threads=1,
         ).to_ndarray()
         if is_hdr:
             image = _tone_mapped(image.astype(np.float32) / 65535, frame.color_trc)
+            image = np.rint(image @ _BT601_LUMA).astype(np.uint8) if self._is_grey else image
         return (image.swapaxes(0, 1) if swaps else image)[::row_step, ::column_step]

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from abn_core.errors import AbnError
-from abn_core.formats.annotations.records import VIDEO_SUFFIXES
-from abn_core.formats.features import FeatureSource, find_features
+from abn_core.formats.features import FeatureOrder, FeatureSource, find_features
+from abn_core.formats.video_names import VIDEO_SUFFIXES
 from abn_core.support.console import log
 from abn_core.support.digests import digest
-from abn_core.support.folders import visible_files
+from abn_core.support.folders import count_by_suffix, visible_files
 
 _STAMPED_BYTES = 1 << 16
 
@@ -69,21 +69,33 @@ def _is_typescript(path: Path) -> bool:
     return bool(head) and not {0, 0xFF} & set(head)
 
 
-def find_inputs(given: Sequence[Path], reads_video: bool = True, skipped_folder: Path | None = None) -> list[Input]:
-    found: dict[Path, tuple[Path, FeatureSource | None]] = {}
+def _videos_in(folder: Path, is_skipped: Callable[[Path], bool]) -> list[Path]:
+    videos, others = [], []
+    for path in visible_files(folder):
+        if path.suffix.lower() not in VIDEO_SUFFIXES or (path.is_file() and _is_typescript(path)):
+            others.append(path)
+        elif not is_skipped(path):
+            videos.append(path)
+    passed_over = (
+        f" Passed over {len(others)} other files ({count_by_suffix(others)}); name one to try it." if others else ""
+    )
+    if not videos:
+        raise AbnError(f"{folder} holds no video.{passed_over} Folders are searched for {' '.join(VIDEO_SUFFIXES)}.")
+    log.info("Found %d videos in %s.%s", len(videos), folder, passed_over)
+    return videos
+
+
+def find_inputs(given: Sequence[Path], is_skipped: Callable[[Path], bool] = lambda _: False) -> list[Input]:
+    """`is_skipped` applies to what is found in folders, and not to a file that is named."""
+    files = [each for path in given for each in (_videos_in(path, is_skipped) if path.is_dir() else [path])]
+    paths = list({path.absolute(): path for path in files}.values())
+    return list(map(Input, _keys(paths), paths))
+
+
+def find_feature_inputs(given: Sequence[Path], order: FeatureOrder | None) -> list[Input]:
+    sources: dict[Path, FeatureSource] = {}
     for path in given:
-        if not path.is_dir():
-            files = [(path, None if reads_video else FeatureSource(path))]
-        elif reads_video:
-            videos = [each for each in visible_files(path, VIDEO_SUFFIXES) if not _is_typescript(each)]
-            own = skipped_folder.resolve() if skipped_folder and skipped_folder.resolve() != path.resolve() else None
-            files = [(each, None) for each in videos if own not in each.resolve().parents]
-            if not files:
-                raise AbnError(f"{path} holds no video. Folders are searched for {' '.join(VIDEO_SUFFIXES)}.")
-            log.info("Found %d videos in %s.", len(files), path)
-        else:
-            files = [(source.path, source) for source in find_features(path).values()]
-        for file, source in files:
-            found.setdefault(file.absolute(), (file, source))
-    keys = _keys([file for file, _ in found.values()])
-    return [Input(key, file, source) for key, (file, source) in zip(keys, found.values(), strict=True)]
+        found = find_features(path, order).values() if path.is_dir() else [FeatureSource(path, order=order)]
+        sources |= {source.path.absolute(): source for source in found}
+    paths = [source.path for source in sources.values()]
+    return list(map(Input, _keys(paths), paths, sources.values()))
