@@ -1,6 +1,7 @@
 """`abn-bench`."""
 
 import importlib
+import re
 import tempfile
 from pathlib import Path
 from typing import Annotated
@@ -12,9 +13,11 @@ from abn_core.support.console import log, new_app, printable, run_app
 
 app = new_app("Measure latency, throughput, memory and recall beside the baselines.")
 
-_SUITE_MODULES = {"stages": "network", "boundary": "network", "triton": "server", "soak": "server"}
-_SUITE_MODULES |= dict.fromkeys(("video", "resolution", "startup", "length", "recall"), "video")
-_USUAL_SUITES = ("video", "boundary", "stages", "triton", "resolution", "startup")
+_SUITE_MODULES = {"stages": "networks", "boundary": "networks", "triton": "servers", "soak": "servers"}
+_SUITE_MODULES |= dict.fromkeys(("video", "folder", "resolution", "startup", "length"), "videos")
+_SUITE_MODULES |= {"recall": "accuracy", "persons": "accuracy", "gpu": "engines"}
+_REPORT_KINDS = {"json": rb'(?s)\{.*"generator": "abn-bench"', "html": rb'(?s)<!doctype html>.*content="abn-bench"'}
+_USUAL_SUITES = ("video", "folder", "boundary", "stages", "triton", "resolution", "startup")
 
 
 @app.command()
@@ -31,12 +34,12 @@ def run(
     data: Annotated[
         Path | None, typer.Option(help="For recall: a folder of sets with videos/ and annotations.json.")
     ] = None,
-    repeats: Annotated[int, typer.Option(min=1)] = 5,
-    long_minutes: Annotated[float, typer.Option(min=0.1, max=1440)] = 30,
-    soak_minutes: Annotated[float, typer.Option(min=0.01, max=1440)] = 10,
+    repeats: Annotated[int, typer.Option(min=1, help="Timed runs of each piece of work.")] = 5,
+    long_minutes: Annotated[float, typer.Option(min=0.1, max=1440, help="Of the long video.")] = 30,
+    soak_minutes: Annotated[float, typer.Option(min=0.01, max=1440, help="Of the run under load.")] = 10,
 ) -> None:
     """Run suites, and save the report after each."""
-    names = suite or (["triton"] if url else [*_USUAL_SUITES, *["recall"] * bool(data)])
+    names = suite or (["triton"] if url else [*_USUAL_SUITES, "recall"] if data else list(_USUAL_SUITES))
     if unknown := [name for name in names if name not in _SUITE_MODULES]:
         raise UsageError(f"There is no suite {unknown[0]!r}. The suites are {', '.join(_SUITE_MODULES)}.")
     from abn_bench.report.measurements import Report, describe_machine
@@ -47,7 +50,7 @@ def run(
 
     report, saved, page = Report(machine=describe_machine()), output / "report.json", output / "report.html"
     for path in (saved, page):
-        refuse_foreign_file(path, report.generator.encode())
+        refuse_foreign_file(path, re.compile(_REPORT_KINDS[path.suffix[1:]]))
     if saved.exists() and (report := Report.read(saved)).machine != describe_machine():
         raise AbnError(f"{saved} is from another machine or other versions. Choose another --output.")
     with tempfile.TemporaryDirectory() as scratch:
@@ -55,7 +58,7 @@ def run(
         log.info("%s lasts %.1f s.", video.name, subject.video_seconds)
         for name in names:
             log.info("Running %s.", name)
-            result = getattr(importlib.import_module(f"abn_bench.suites.{_SUITE_MODULES[name]}s"), name)(subject)
+            result = getattr(importlib.import_module(f"abn_bench.suites.{_SUITE_MODULES[name]}"), name)(subject)
             report = report.model_copy(update={"suites": report.suites | {name: result}})
             write_text(saved, report.model_dump_json(indent=1) + "\n")
             write_text(page, render_report(report))

@@ -6,8 +6,12 @@ from pathlib import Path
 
 import av
 
+from abn_client.video.inputs import find_inputs
 from abn_client.video.pixels import Resizer
 from abn_client.video.reader import open_video
+from abn_core.formats.annotations import read_annotations
+from abn_core.formats.annotations.records import VideoTruth
+from abn_core.formats.video_names import match_names
 
 _RATE = 30
 _ENCODERS = {
@@ -56,3 +60,10 @@ def decode_everything(path: Path) -> None:
         container.streams.video[0].thread_type = "AUTO"
         for _ in container.decode(video=0):
             pass
+
+
+def validation_videos(folder: Path) -> dict[str, tuple[Path, VideoTruth]]:
+    """Of a set with `videos/` and `annotations.json`."""
+    truths = read_annotations(folder / "annotations.json").subset("validation")
+    paths = {each.key: each.path for each in find_inputs([folder / "videos"])}
+    return {name: (paths[key], truths[name]) for name, key in match_names(truths, paths).items()}

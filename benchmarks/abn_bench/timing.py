@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from abn_client.model import ModelSource
+from abn_client.model_source import ModelSource
 from abn_client.video.reader import open_video
 from abn_core.errors import AbnError
 from abn_core.formats.repository import Repository

@@ -2,11 +2,17 @@
 
 import json
 import shutil
-import subprocess
-import sys
 
-from abn_bench.report.measurements import Report
-from support.helpers import ROOT, run, slow
+import numpy as np
+import pytest
+
+from abn_bench.baselines.seeded import seeded_checkpoint
+from abn_bench.report.measurements import Measurement, Report
+from abn_core.formats.checkpoint import read_config
+from abn_core.model.network import load_network
+from abn_core.model.stage_modules import load_stages
+from abn_export.cache import cached_repository
+from support.helpers import run, slow
 
 
 @slow
@@ -27,9 +33,9 @@ def test_a_report_on_the_users_own_model_video_and_server(repository, server, da
     run("abn-bench", *common, "--url", server.url(), "--suite", "triton", "--suite", "soak", "--soak-minutes", 0.02)
     report = Report.read(tmp_path / "report")
     assert list(report.suites) == ["video", "stages", "recall", "length", "triton", "soak"]
-    assert all(
-        0 < each.p50_ms <= each.p95_ms <= each.p99_ms for suite in report.suites.values() for each in suite.measurements
-    )
+    video = {each.name: each for each in report.suites["video"].measurements}
+    assert set(video) == {"default", "ONNX Runtime", "eager PyTorch"}
+    assert all(each.throughput == pytest.approx(8000 / each.p50_ms) for each in video.values())  # 8 s of video
     assert set(report.suites["triton"].measurements[0].split_seconds) == {
         "decoding",
         "transfer",
@@ -48,12 +54,26 @@ def test_a_report_on_the_users_own_model_video_and_server(repository, server, da
     assert run("abn-bench", "compare", tmp_path / "report", tmp_path / "doubled.json").stdout.count("(+100%)") == 1
 
 
-def test_the_gpu_check_needs_only_torch_and_transformers():
-    absent = dict.fromkeys(["pydantic", "av", "onnx", "timm", "platformdirs", "webencodings"])
-    script = f"import runpy, sys; sys.modules.update({absent}); "
-    script += f"runpy.run_path({str(ROOT / 'benchmarks/gpu_check.py')!r}, run_name='__main__')"
-    report = json.loads(
-        subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    )
-    assert report["backbone"]["cosine"] >= 0.999
-    assert (report["speed_up"] == "not measured") == (report["device"] == "cpu")
+def test_a_measurement_gives_percentiles_and_throughput():
+    found = Measurement.of("a", np.arange(101) / 100, work=3, unit="a second")
+    assert (found.p50_ms, found.p95_ms, found.p99_ms, found.throughput) == pytest.approx((500, 950, 990, 6))
+    assert Measurement.of("a", [2, 2], work=3, unit="a second", wall_seconds=2).throughput == 3
+
+
+def test_the_gpu_suite_checks_every_engine_that_is_here(repository, dataset, tmp_path):
+    options = ("--repository", repository, "--suite", "gpu", "--repeats", 1, "--output", tmp_path)
+    run("abn-bench", "run", dataset / "videos/video1.mp4", *options)
+    cosines = {
+        each.name.partition(" on ")[0]: each.value
+        for each in Report.read(tmp_path).suites["gpu"].figures
+        if "cosine" in each.name
+    }
+    assert {"OpenVINO", "ONNX Runtime", "PyTorch"} <= cosines.keys()
+    assert min(cosines.values()) > 99.9
+
+
+@slow
+def test_the_seeded_model_has_the_tensors_of_the_default_one(tmp_path):
+    checkpoint = seeded_checkpoint(tmp_path)
+    stages = load_stages(read_config(checkpoint), load_network(checkpoint))
+    assert {name: stage.spec for name, stage in stages.items()} == cached_repository().manifest.stages

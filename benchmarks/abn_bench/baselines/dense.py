@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from abn_core.config import BoundaryConfig, Decoding
+from abn_core.config import Decoding
 from abn_core.model.heads.boundary.matching import POINTS_PER_BIN
+from abn_core.model.heads.boundary.settings import BoundaryConfig
 
 
 def _sample_mask(steps: int, durations: int, bins: int) -> Tensor:

@@ -12,9 +12,10 @@ from torch import Tensor
 from transformers import AutoModelForObjectDetection
 
 from abn_core.config import ExtractorConfig
-from abn_core.model.extractors.backbone import load_clip
-from abn_core.model.extractors.resnet3d import SlowOnly
-from abn_core.model.weights import IMAGENET_MEAN, IMAGENET_STD, from_hub
+from abn_core.model.extractors.clip import load_clip
+from abn_core.model.extractors.kinetics import SlowOnly
+from abn_core.model.extractors.pixels import IMAGENET_MEAN, IMAGENET_STD
+from abn_core.model.weights import from_hub
 
 SNIPPET_FRAMES = 16
 SNIPPET_SECONDS = SNIPPET_FRAMES / 30

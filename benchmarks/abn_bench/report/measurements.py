@@ -9,8 +9,8 @@ from typing import Any, Literal, Self
 import numpy as np
 import psutil
 
-from abn_core.config import FORMAT_VERSION, Settings
-from abn_core.support.hardware import gpu_name, usable_cores
+from abn_core.support.hardware import gpu_name, processor_flags, usable_cores
+from abn_core.support.settings import FORMAT_VERSION, Settings
 from abn_core.support.text_files import read_json
 
 _PACKAGES = (
@@ -19,6 +19,7 @@ _PACKAGES = (
     "numpy",
     "onnxruntime",
     "onnxruntime-gpu",
+    "openvino",
     "tensorrt",
     "torch",
     "transformers",
@@ -96,11 +97,7 @@ def describe_machine() -> dict[str, str]:
     cpu_info = Path("/proc/cpuinfo")
     lines = cpu_info.read_text().splitlines() if cpu_info.exists() else []
     facts = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
-    vector = [
-        name
-        for name in ("avx2", "avx512f", "avx512_vnni", "asimd")
-        if name in facts.get("flags", facts.get("Features", "")).split()
-    ]
+    vector = [name for name in ("avx2", "avx512f", "avx512_vnni", "avx512_bf16", "asimd") if name in processor_flags()]
     versions = {each.name: each.version for each in distributions()}
     return {
         "processor": f"{facts.get('model name', platform.processor())} ({', '.join(vector)})",

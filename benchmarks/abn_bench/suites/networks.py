@@ -10,25 +10,25 @@ from torch import Tensor, nn
 from abn_bench.baselines.dense import DenseBoundary, looped_soft_nms
 from abn_bench.report.measurements import Figure, Measurement, Suite, at_least, at_most
 from abn_bench.timing import Subject, alternating
-from abn_client.model import Model, ModelSource
-from abn_client.runners.embedded import open_embedded
+from abn_client.model import Model
 from abn_core.config import Decoding, FeatureShape, ModelConfig, NetworkConfig
-from abn_core.engines.tensorrt import has_usable_plans
-from abn_core.formats.words import tokenize
-from abn_core.model.heads.boundary.losses import losses, window_labels
+from abn_core.engines import engine_class, usable_engines
+from abn_core.engines.sample_inputs import sample_inputs
+from abn_core.model.heads import Actions
+from abn_core.model.heads.boundary.decoding import decode_window
+from abn_core.model.heads.boundary.settings import BoundaryConfig
 from abn_core.model.importing import converted_weights
 from abn_core.model.network import Network, save_checkpoint
 from abn_core.model.weights import load_every_key
-from abn_core.proposals.candidates import decode_window
+from abn_core.proposals.candidates import Candidates
 from abn_core.proposals.search import propose
-from abn_core.proposals.segments import suppress
+from abn_core.proposals.suppression import Quota, suppress
 from abn_core.proposals.windows import Timeline, Window
 from abn_core.stages import Arrays
 from abn_export.build.exporter import ExportOptions, export_repository
-from abn_export.build.sample_inputs import sample_inputs
 
 _RELEASED = NetworkConfig(inputs=FeatureShape(environment=400))
-_STAGE_BATCHES = (1, 2, 4)
+_STAGE_BATCHES = (1, 5)
 
 
 def dense_proposals(dense: DenseBoundary, features: np.ndarray) -> np.ndarray:
@@ -42,7 +42,7 @@ def dense_proposals(dense: DenseBoundary, features: np.ndarray) -> np.ndarray:
 def seeded_dense_network() -> tuple[DenseBoundary, np.ndarray]:
     """With sparse peaks, as a trained network has: flat curves would load the baseline with candidates."""
     torch.manual_seed(0)
-    dense, features = DenseBoundary(400, _RELEASED.boundary), torch.randn(100, 400)
+    dense, features = DenseBoundary(400, BoundaryConfig()), torch.randn(100, 400)
     with torch.no_grad():
         hidden = dense.x_1d_b(features.T[None])
         for head in (dense.x_1d_s, dense.x_1d_e):
@@ -58,12 +58,13 @@ def _training_step(
     module: nn.Module, logits: Callable[[Tensor], dict[str, Tensor]], features: np.ndarray
 ) -> Callable[[], None]:
     optimizer = torch.optim.AdamW(module.parameters(), 1e-6, fused=True)
-    labels = window_labels(np.array([[10.0, 40.0]]), np.zeros(1, int), 100, 100)
+    labels = _RELEASED.head.targets(Actions.unnamed(np.array([[10.0, 40.0]])))
     batch = {name: torch.from_numpy(each)[None] for name, each in labels.items()}
 
     def step() -> None:
         optimizer.zero_grad()
-        torch.stack(list(losses(logits(torch.from_numpy(features)[None]), batch, _RELEASED).values())).sum().backward()
+        terms = _RELEASED.head.losses(logits(torch.from_numpy(features)[None]), batch)
+        torch.stack(list(terms.values())).sum().backward()
         optimizer.step()
 
     return step
@@ -78,8 +79,9 @@ def boundary(subject: Subject) -> Suite:
     )
     random = np.random.default_rng(0)
     segments, scores = np.sort(random.random((5000, 2))), random.random(5000)
-    with Model(repository.root) as model:
-        ours = partial(propose, model.pipeline.boundary, features, Timeline(100, 1, 100), _RELEASED, 100)
+    candidates = Candidates(segments, scores, np.diff(segments)[:, 0], np.zeros(5000, int), scores)
+    with Model(repository.root, runner="onnx") as model:
+        ours = partial(propose, model.pipeline.boundary, features, Timeline(100, 1, 100), _RELEASED, Quota(100))
         error = np.abs(dense_proposals(dense, features)[:, 2] - ours()[0].scores).max()
         times = alternating(
             {"proposals, dense": partial(dense_proposals, dense, features), "proposals, ours": ours},
@@ -89,9 +91,7 @@ def boundary(subject: Subject) -> Suite:
     times |= alternating(
         steps | {"training step, ours": _training_step(network, network.boundary.logits, features)}, subject.repeats
     )
-    times |= alternating(
-        {"Soft-NMS": partial(suppress, segments, scores, np.diff(segments)[:, 0], Decoding(), 100)}, 50
-    )
+    times |= alternating({"Soft-NMS": partial(suppress, candidates, Decoding(), Quota(100))}, 50)
     median = {name: float(np.median(each)) for name, each in times.items()}
     return Suite(
         method="The released boundary network, seeded, on one window of 400-d features with T = D = 100. "
@@ -115,32 +115,17 @@ def boundary(subject: Subject) -> Suite:
 
 def stages(subject: Subject) -> Suite:
     repository, measurements = subject.repository, []
-    runners = [(repository, "torch"), (repository, "onnx")] + [(repository, "tensorrt")] * has_usable_plans(repository)
-    runners += [] if subject.repository_path else [(ModelSource(profile="fast").open_repository(), "onnx")]
-    for source, name in runners:
-        with open_embedded(source, name) as runner:
-            upstream: Arrays = {}
-            for stage, spec in source.manifest.stages.items():
-                if stage == "text":
-                    upstream["token_ids"] = tokenize(runner.asset("tokenizer"), ["a person falls"])
-                for batch in _STAGE_BATCHES if source is repository else _STAGE_BATCHES[:1]:
-                    run = partial(runner.engine(stage), sample_inputs(spec, batch, upstream))
-                    upstream |= run()
-                    title = f"{stage}, {runner.description}, {source.manifest.precision}, batch {batch}"
-                    items = batch * (
-                        spec.outputs[0].shape[0]
-                        if stage in ("backbone", "fusion") and source.manifest.config.extractor
-                        else 1
-                    )
-                    seconds = alternating({title: run}, subject.repeats, warm_up=False)[title]
-                    unit = {"detector": "frames", "boundary": "windows", "text": "phrases"}.get(stage, "snippets")
-                    measurements.append(Measurement.of(title, seconds, items, f"{unit}/s"))
+    for name, on_gpu in usable_engines(repository):
+        engine, upstream = engine_class(name)(repository, on_gpu), Arrays()
+        for stage, spec in repository.manifest.stages.items():
+            for batch in (size for size in _STAGE_BATCHES if size <= spec.max_batch):
+                run = partial(engine.run_stage, stage, sample_inputs(spec, batch, upstream))
+                upstream |= run()
+                title = f"{stage}, {engine.description}, batch {batch}"
+                seconds = alternating({title: run}, subject.repeats, warm_up=False)[title]
+                unit = {"boundary": "windows", "text": "phrases"}.get(stage, "groups")
+                measurements.append(Measurement.of(title, seconds, batch, f"{unit}/s"))
     return Suite(
-        method="One call at a time on one worker. On a CPU, ONNX Runtime runs the detector, backbone and "
-        "fusion on two workers with half the cores each, so "
-        "its pipeline has twice this throughput; PyTorch's one worker has all the cores.",
+        method="One call at a time, on all cores. A group is the snippets that share one detection.",
         measurements=measurements,
-        not_measured=[]
-        if has_usable_plans(repository)
-        else ["TensorRT and fp16: they need a GPU and `abn-export --trt`."],
     )

@@ -1,5 +1,6 @@
 """Suites through Triton: by transport and number of clients, and a long run under load."""
 
+import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -13,6 +14,7 @@ from abn_bench.report.measurements import Figure, Measurement, Suite, at_least, 
 from abn_bench.timing import REAL_TIME, Subject, percent_slower, seconds_of
 from abn_client import AbnError, ConnectionOptions, Model, Result
 from abn_client.runners.status import ModelStatus, server_status
+from abn_core.stages import frame_shapes
 
 _SOAK_CLIENTS = 8
 _PATIENT_SECONDS = 300
@@ -56,11 +58,13 @@ def triton(subject: Subject) -> Suite:
         addresses = {}
         for number, url in enumerate(urls, start=1):
             for shares in (True, False):
-                name = (
-                    url.partition("://")[0] if not subject.urls else f"server {number}"
-                ) + ", shared memory" * shares
+                name = f"server {number}" if subject.urls else url.partition("://")[0]
+                name = f"{name}, shared memory" if shares else name
                 options = ConnectionOptions(_PATIENT_SECONDS, shared_memory=shares)
                 models[name], addresses[name] = stack.enter_context(Model(url=url, connection=options)), url
+        extractor = models[name].pipeline.extractor
+        group_bytes = sum(map(math.prod, frame_shapes(extractor).values()))
+        sent_mb = group_bytes * extractor.sampling.snippets_per_second / extractor.group_snippets / 1e6
         times: dict[str, list[float]] = {name: [] for name in models}
         splits = {}
         for model in models.values():
@@ -94,7 +98,10 @@ def triton(subject: Subject) -> Suite:
         "The split is of the last run and is summed "
         "over requests that overlap; queueing and compute are Triton's own statistics. Memory is the server's.",
         measurements=list(found.values()),
-        figures=[at_most(f"Slower than embedded, {name}, %", value, 7) for name, value in slowdowns],
+        figures=[
+            *(at_most(f"Slower than embedded, {name}, %", value, 7) for name, value in slowdowns),
+            at_most("Frames sent for a second of video, MB", sent_mb, 0.8),
+        ],
     )
 
 

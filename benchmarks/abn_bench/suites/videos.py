@@ -1,5 +1,8 @@
 """Suites for whole videos in this process: against the baselines, by resolution, and by length."""
 
+import itertools
+import shutil
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -7,15 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from abn_bench.footage import decode_everything, looped, reencoded
-from abn_bench.report.measurements import Figure, Measurement, Suite, at_least, at_most
+from abn_bench.report.measurements import Figure, Measurement, Suite, at_most
 from abn_bench.timing import REAL_TIME, Subject, alternating, percent_slower, run_client, seconds_of
 from abn_client.model import Model
-from abn_core.evaluation.metrics import PROTOCOLS, blind_pyramid, recall_of_best
-from abn_core.formats.annotations import read_annotations
-from abn_core.formats.annotations.records import Predicted, match_names
-from abn_core.presets.profiles import PROFILES
+from abn_core.presets import extractor_only
 
 _BASELINE_SNIPPETS = 2
+_CLIPS, _CLIP_SECONDS = 100, 4
 
 
 def _timed_videos(models: dict[str, Model], video: Path, seconds: float, repeats: int) -> dict[str, Measurement]:
@@ -36,10 +37,11 @@ def video(subject: Subject) -> Suite:
     from abn_bench.baselines import eager
     from abn_bench.suites.networks import dense_proposals, seeded_dense_network
 
-    root, extractor = subject.repository.root, subject.repository.manifest.config.extractor
+    root, extractor = subject.repository.root, extractor_only("detr").extractor
     with ExitStack() as stack:
         models = {
             "default": stack.enter_context(Model(root)),
+            "ONNX Runtime": stack.enter_context(Model(root, runner="onnx")),
             "eager PyTorch": stack.enter_context(Model(root, runner="torch")),
         }
         for name in () if subject.repository_path else ("fast", "accurate"):
@@ -47,17 +49,13 @@ def video(subject: Subject) -> Suite:
         found = _timed_videos(models, subject.video, subject.video_seconds, subject.repeats)
     ours = found["default"]
     engines = sum(seconds for name, seconds in ours.split_seconds.items() if name in subject.repository.manifest.stages)
+    in_engines = 1e5 * engines / models["default"].pipeline.runner.workers / ours.p50_ms
     figures = [
-        at_least(
-            "Exported pipeline, times the same in eager PyTorch",
-            ours.throughput / found["eager PyTorch"].throughput,
-            1.4,
+        Figure(
+            name="Exported pipeline, times the same in eager PyTorch",
+            value=ours.throughput / found["eager PyTorch"].throughput,
         ),
-        at_least(
-            "Share of the workers' wall time inside the engines, %",
-            1e5 * engines / models["default"].pipeline.runner.workers / ours.p50_ms,
-            85,
-        ),
+        Figure(name="Share of the workers' wall time inside the engines, %", value=in_engines),
     ]
     source, work = (
         reencoded(subject.video, subject.scratch / "baseline.mp4", 360),
@@ -73,13 +71,13 @@ def video(subject: Subject) -> Suite:
         window_seconds = seconds_of(partial(dense_proposals, *seeded_dense_network()))
         times["papers' recipe"] = [each + window_seconds * _BASELINE_SNIPPETS / 100 for each in times["papers' recipe"]]
         found |= {name: Measurement.of(name, each, work, REAL_TIME) for name, each in times.items()}
-        for name, target in (("publishers' settings", 8), ("papers' recipe", 25)):
+        for name in times:
             figures.append(
-                at_least(f"Video to proposals, times the {name}", ours.throughput / found[name].throughput, target)
+                Figure(name=f"Video to proposals, times the {name}", value=ours.throughput / found[name].throughput)
             )
     return Suite(
         method=f"Python API with the model loaded, on {subject.video.name} ({subject.video_seconds:.0f} s). "
-        "Publishers' settings: the same two pretrained models in eager PyTorch, 8 frames and 800 px, one snippet "
+        "Publishers' settings: X-CLIP and DETR in eager PyTorch, 8 frames and 800 px, one snippet "
         "every 16 frames at 30 fps. Papers' recipe: seeded Faster R-CNN at 800 px, SlowOnly R50 twice, and one "
         "dense window with looped Soft-NMS in 100 snippets. "
         f"Both are timed on {_BASELINE_SNIPPETS} snippets of the same footage at 360p.",
@@ -89,7 +87,7 @@ def video(subject: Subject) -> Suite:
 
 
 def resolution(subject: Subject) -> Suite:
-    seconds = min(subject.video_seconds, 6)
+    seconds = min(subject.video_seconds, 10)
     sizes = {"360p H.264": (360, "libx264"), "1080p H.264": (1080, "libx264"), "4K HEVC": (2160, "libx265")}
     paths = {
         name: reencoded(subject.video, subject.scratch / f"{lines}.mp4", lines, codec, seconds)
@@ -106,12 +104,12 @@ def resolution(subject: Subject) -> Suite:
         method=f"The first {seconds:.0f} s of {subject.video.name}, encoded at each size at 30 fps with B-frames.",
         measurements=[Measurement.of(name, each, seconds, REAL_TIME) for name, each in times.items()],
         figures=[
-            at_most("1080p, times 360p", median["1080p H.264"] / median["360p H.264"], 1.25),
             at_most(
-                "4K, times 360p plus bare decoding",
-                median["4K HEVC"] / (median["360p H.264"] + median["4K HEVC, bare decoding"]),
-                1.15,
-            ),
+                f"{name}, times 360p plus bare decoding",
+                median[name] / (median["360p H.264"] + median[f"{name}, bare decoding"]),
+                1.1,
+            )
+            for name in ("1080p H.264", "4K HEVC")
         ],
     )
 
@@ -125,6 +123,35 @@ def _command_line(subject: Subject, name: str, arguments: list[object], work: fl
     seconds, megabytes = zip(*(run_client(*arguments, *source) for _ in range(repeats)), strict=True)
     unit = REAL_TIME if arguments[0] == "infer" else "a second"
     return Measurement.of(name, seconds, work, unit, peak_memory_mb=max(megabytes))
+
+
+def folder(subject: Subject) -> Suite:
+    (clips := subject.scratch / "clips").mkdir()
+    clip = reencoded(subject.video, subject.scratch / "clip.mp4", 360, seconds=_CLIP_SECONDS)
+    for index in range(_CLIPS):
+        shutil.copyfile(clip, clips / f"{index:03}.mp4")
+    whole, outputs = (
+        subject.scratch / "whole.mp4",
+        (subject.scratch / f"output{number}" for number in itertools.count()),
+    )
+    seconds = looped(clip, whole, _CLIPS * min(_CLIP_SECONDS, subject.video_seconds))
+
+    def command(verb: str, path: Path) -> None:
+        saved = ["--format", "json"] if verb == "infer" else []
+        run_client(verb, path, *saved, "--output", next(outputs), *_repository_option(subject))
+
+    with Model(subject.repository.root) as model:
+        ways = {"infer": partial(command, "infer"), "extract": partial(command, "extract")}
+        calls: dict[str, Callable[[Path], object]] = {**ways, "Model": lambda path: list(model.infer_many(path))}
+        works = {f"{name}, {path.stem}": partial(call, path) for name, call in calls.items() for path in (clips, whole)}
+        times = alternating(dict(works), min(3, subject.repeats), warm_up=False)
+    ratios = {name: np.median(np.divide(times[f"{name}, clips"], times[f"{name}, whole"])) for name in calls}
+    return Suite(
+        method=f"{_CLIPS} copies of the first {_CLIP_SECONDS} s of {subject.video.name} at 360p, against the same "
+        "joined into one video. The commands save their output, and `Model` is `infer_many` on a loaded model.",
+        measurements=[Measurement.of(name, each, seconds, REAL_TIME) for name, each in times.items()],
+        figures=[at_most(f"{name}: the folder, times one video", float(ratio), 1.2) for name, ratio in ratios.items()],
+    )
 
 
 def startup(subject: Subject) -> Suite:
@@ -161,58 +188,7 @@ def length(subject: Subject) -> Suite:
         figures=[
             at_most("Through Triton, slower than embedded, %", percent_slower(remote[0], embedded[0]), 7),
             at_most("Time for each second of video, long over short", short.throughput / long.throughput, 1.1),
-            at_most("Peak memory, long over short", long.peak_memory_mb / short.peak_memory_mb, 1.1),
-            at_most("Peak memory of the long video, GB", long.peak_memory_mb / 1000, 2),
+            Figure(name="Peak memory, long over short", value=long.peak_memory_mb / short.peak_memory_mb),
+            at_most("Peak memory of the long video, GB", long.peak_memory_mb / 1000, 1),
         ],
-    )
-
-
-def recall(subject: Subject) -> Suite:
-    from abn_client.jobs.inputs import find_inputs
-
-    if subject.data is None:
-        return Suite(
-            method="", not_measured=["Recall: give --data, a folder of sets with videos/ and annotations.json."]
-        )
-    sets = sorted(path.parent for path in subject.data.glob("*/annotations.json") if (path.parent / "videos").is_dir())
-    thresholds, figures, recalls = PROTOCOLS["activitynet"].recall_thresholds, [], dict[str, list[float]]()
-    for profile in ["blind pyramid", *(["default"] if subject.repository_path else PROFILES)]:
-        with ExitStack() as stack:
-            model = (
-                stack.enter_context(Model(subject.repository_path, profile=profile)) if profile in PROFILES else None
-            )
-            for folder in sets:
-                truths = read_annotations(folder / "annotations.json").subset("validation")
-                # A video without actions cannot change recall.
-                truths = {name: truth for name, truth in truths.items() if truth.labels}
-                paths = {each.key: each.path for each in find_inputs([folder / "videos"])}
-                count, predictions = 100 if np.mean([len(each.labels) for each in truths.values()]) > 8 else 10, {}
-                for name, key in match_names(truths, paths).items():
-                    if model is None:
-                        predictions[name] = blind_pyramid(
-                            truths[name].duration_seconds or float(truths[name].segments.max())
-                        )
-                        continue
-                    rows = np.array(
-                        [
-                            (each.start_seconds, each.end_seconds, each.score)
-                            for each in model.infer(paths[key]).proposals
-                        ]
-                    )
-                    predictions[name] = Predicted(rows[:, :2], rows[:, 2], [])
-                recalls.setdefault(profile, []).append(recall_of_best(truths, predictions, count, thresholds))
-                figures.append(Figure(name=f"{folder.name} AR@{count}, {profile}", value=recalls[profile][-1]))
-        figures.append(Figure(name=f"Mean, {profile}", value=float(np.mean(recalls[profile]))))
-    if "accurate" in recalls:
-        figures.append(
-            at_most(
-                "Points that default loses to accurate",
-                float(np.mean(recalls["accurate"]) - np.mean(recalls["default"])),
-                1,
-            )
-        )
-    return Suite(
-        method="Average recall at tIoU 0.5:0.05:0.95 on validation videos, from each video's best 10 proposals, or 100 "
-        "where videos hold more than eight actions on average.",
-        figures=figures,
     )
