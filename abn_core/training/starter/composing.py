@@ -44,6 +44,33 @@ def _smoothed(rows: np.ndarray, reach: float) -> np.ndarray:
     return nearness / nearness.sum(axis=1, keepdims=True) @ rows
 
 
+def _with_appearance(streams: Streams, cut: int, change: Callable[[Tensor], Tensor]) -> Streams:
+    changed = {
+        name: torch.cat([change(streams[name][..., :cut]), streams[name][..., cut:]], dim=-1)
+        for name in _APPEARANCE_STREAMS
+    }
+    return streams | changed
+
+
+def between_key_frames(streams: Streams, cut: int, group_snippets: int) -> Streams:
+    """Appearance that glides from one key frame to the next, so that a clip can be played at any speed."""
+    snippets = len(streams["environment"])
+    neighbours = (torch.arange(snippets)[:, None] + torch.arange(group_snippets) - group_snippets // 2).clamp(
+        0, snippets - 1
+    )
+    return _with_appearance(streams, cut, lambda rows: rows[neighbours].mean(dim=1))
+
+
+def at_key_frames(streams: Streams, cut: int, group_snippets: float, random: np.random.Generator) -> Streams:
+    """Appearance that is held for a group at a time, as the extractor gives it. Its steps then mark no boundary."""
+    if group_snippets <= 1:
+        return streams
+    snippets, phase = len(streams["environment"]), group_snippets * random.random()
+    middles = ((np.arange(snippets) + phase) // group_snippets + 0.5) * group_snippets - phase
+    keys = middles.astype(int).clip(0, snippets - 1)
+    return _with_appearance(streams, cut, lambda rows: rows[keys])
+
+
 class Composer:
     """Works on prepared streams, whose rows are [appearance sketch | standardised log motion]."""
 

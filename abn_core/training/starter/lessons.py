@@ -15,7 +15,7 @@ from abn_core.model.network import Network
 from abn_core.proposals.windows import Timeline, Window, plan_levels
 from abn_core.training.batches import Sample, cut_sample, jittered
 from abn_core.training.corpus import FeatureLoader, Video
-from abn_core.training.starter.composing import Composer, any_of, log_uniform
+from abn_core.training.starter.composing import Composer, any_of, at_key_frames, between_key_frames, log_uniform
 
 _COMPOSED_SECONDS = {"spliced": (4, 400), "still": (2, 400), "burst": (2, 12), "phases": (3, 200)}
 _FAITHFUL_SHARE, _CLIPS_SHARE = 0.7, 0.4
@@ -43,9 +43,20 @@ def _blurred(segments: np.ndarray, share: float, random: np.random.Generator) ->
 class StarterWindows:
     def __init__(self, network: Network, clips: list[Video], sets: list[list[Video]], stretch: float) -> None:
         self._config, self._loader, self._stretch = network.config, FeatureLoader(network), stretch
-        self._clips, *self._sets = ([self._loader.prepared(each) for each in videos] for videos in (clips, *sets))
+        assert network.config.fusion and clips[0].extractor
+        self._sketch_width = network.config.fusion.sketch_width
+        self._group_snippets = clips[0].extractor.backbone.every_snippets
+        self._clips, *self._sets = (list(map(self._as_source, videos)) for videos in (clips, *sets))
         self._scenes = list(itertools.chain(self._clips, *self._sets))
         self._composer, self._rate = Composer(network, self._clips, self._scenes), clips[0].timeline.snippets_per_second
+
+    def _as_source(self, video: Video) -> Streams:
+        return between_key_frames(self._loader.prepared(video), self._sketch_width, self._group_snippets)
+
+    def _as_extracted(self, streams: Streams, snippets_per_second: float, random: np.random.Generator) -> Streams:
+        return at_key_frames(
+            streams, self._sketch_width, self._group_snippets * snippets_per_second / self._rate, random
+        )
 
     def _cut(self, streams: Streams, timeline: Timeline, window: Window, segments: np.ndarray) -> Sample:
         return cut_sample(streams, timeline, window, Actions.unnamed(segments), self._config.head)
@@ -93,6 +104,7 @@ class StarterWindows:
             window = self._trimmed(segments[random.integers(len(segments))], timeline.duration_seconds, random)
         if random.random() < _UNRELATED_SHARE:  # cues can mislead, and then the usual lengths are the best guess
             streams = self._composer.played(any_of(self._scenes, random), timeline.snippets, random)
+            streams = self._as_extracted(streams, self._rate, random)
         return self._varied(self._loosely_cut(streams, timeline, window, segments, random), False, random)
 
     def composed(self, kind: str, random: np.random.Generator) -> Sample:
@@ -121,5 +133,6 @@ class StarterWindows:
             Timeline(snippets, snippets / made_seconds, made_seconds),
             footage.segments_snippets * made_seconds / snippets,
         )
-        sample = self._loosely_cut(footage.streams, timeline, replace(window, start_seconds=margin), segments, random)
+        streams = self._as_extracted(footage.streams, rate, random)
+        sample = self._loosely_cut(streams, timeline, replace(window, start_seconds=margin), segments, random)
         return self._varied(sample, False, random)

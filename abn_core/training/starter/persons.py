@@ -69,14 +69,14 @@ def teach(teacher: ExtractorConfig, views: Iterator[Tensor]) -> Examples:
     """Runs the backbone and the detector of `teacher` on each view."""
     assert teacher.detector
     backbone, detector = ClipTower(teacher.backbone, 1).eval(), Detr(teacher).eval()
-    side, chosen = teacher.backbone.frame_pixels, teacher.detector.changed(max_agents=_MAX_PERSONS)
-    maps, boxes = [], []
+    side, maps, boxes = teacher.backbone.frame_pixels, [], []
     while batch := list(itertools.islice(views, _TEACHER_BATCH)):
         frames = torch.stack(batch)
         small = v2.functional.resize(frames.permute(0, 3, 1, 2), [side, side]).permute(0, 2, 3, 1)
         with torch.autocast("cpu", enabled=has_bf16()):
             found = detector(frames)
             maps.append(backbone(small[:, None])["feature_map"].half())
+        chosen = teacher.detector.changed(max_agents=min(_MAX_PERSONS, found["boxes"].shape[1]))
         boxes.append(select_agents(found["boxes"], found["box_scores"], chosen)[0])
     blank_map = backbone(torch.zeros(1, 1, side, side, 3))["feature_map"][0]
     return Examples(torch.cat(maps), torch.cat(boxes), blank_map.mean(dim=(1, 2)))
