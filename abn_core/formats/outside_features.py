@@ -90,5 +90,6 @@ def why_width_first(tables: Sequence[np.ndarray]) -> str | None:
     if len(rows) > 1 or min(*rows, *columns) < 2:
         return None
     corners = (table[:_COMPARED, :_COMPARED].astype(np.float64) for table in tables)
+    corners = (each - each.mean(axis=1, keepdims=True) for each in corners)  # a snippet's channels may rise together
     down, across = np.mean([[np.mean(np.diff(each, axis=axis) ** 2) for axis in (0, 1)] for each in corners], axis=0)
     return "neighbouring columns are more alike than neighbouring rows" if across < _ALIKE_SHARE * down else None

@@ -1,21 +1,21 @@
 """A backbone and a head that the product knows only from its tables."""
 
 import json
-import os
+import shutil
 
 import numpy as np
 import tomli_w
 
 from abn_core.parts import BACKBONES, HEADS, BackboneEntry
-from abn_core.training.fit import FitOptions, fit
+from abn_core.training.fit import fit
+from abn_core.training.splitting import FitOptions
 from abn_export.build.exporter import ExportOptions, export_repository
 from abn_export.triton.server import serving
 from support.helpers import CLIP_ACTIONS, ROOT, extract_with, run, saved
 
-SITE = """
-from abn_core import parts
-parts.BACKBONES["toy"] = parts.BackboneEntry("support.toy_parts:ToyBackbone")
-parts.HEADS["toy"] = "support.toy_parts:ToyHead"
+TABLE_LINES = """
+BACKBONES["toy"] = BackboneEntry("abn_core.toy_parts:ToyBackbone")
+HEADS["toy"] = "abn_core.toy_parts:ToyHead"
 """
 RECIPE = {
     "fusion": False,
@@ -27,8 +27,12 @@ RECIPE = {
 
 
 def test_a_toy_backbone_and_head_train_export_and_serve(dataset, clip, tmp_path, monkeypatch):
-    saved(tmp_path, SITE, "sitecustomize.py")  # the two lines, for every process that is started below
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, (tmp_path, ROOT / "tests"))))
+    # Other processes get a copy of the package with the new file and its lines. Triton's look in their folder.
+    package = shutil.copytree(ROOT / "abn_core", tmp_path / "abn_core")
+    shutil.copy(ROOT / "tests/support/toy_parts.py", package)
+    saved(package, (package / "parts.py").read_text() + TABLE_LINES, "parts.py")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(BACKBONES, "toy", BackboneEntry("support.toy_parts:ToyBackbone"))
     monkeypatch.setitem(HEADS, "toy", "support.toy_parts:ToyHead")
     recipe = saved(tmp_path, tomli_w.dumps({"base": "bmn"} | RECIPE), "toy.toml")

@@ -1,5 +1,6 @@
 """Videos made for tests."""
 
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import av
@@ -8,8 +9,14 @@ import numpy as np
 CLOCK_BITS = 12
 
 
-def write_video(path, frames, codec="libx264", pix_fmt="yuv420p", rate=30, options=None, muxer=None, prepare=None):
+def write_video(path, frames, **settings):
     """`frames` yields (seconds, RGB image or VideoFrame)."""
+    # Under root, SVT-AV1 makes its caller a real-time thread for good, which would starve every later test.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(_encode, path, frames, **settings).result()
+
+
+def _encode(path, frames, codec="libx264", pix_fmt="yuv420p", rate=30, options=None, muxer=None, prepare=None):
     with open(path, "wb") as file, av.open(file, "w", options=muxer or {}) as output:  # noqa: PTH123
         defaults = {"libx264": {"preset": "veryfast", "crf": "14"}, "libx265": {"x265-params": "log-level=none"}}
         stream = output.add_stream(codec, rate=rate, options=defaults.get(codec, {}) | (options or {}))

@@ -45,14 +45,22 @@ def _on_python_backend(config: Any, repository: Repository, stage: StageSpec, en
         config.parameters[name].string_value = str(value)
 
 
-def _never_refusing(manifest: Manifest) -> list[str]:
-    """Triton 2.51 never answers a request if, of the steps that it starts together, any but the last is refused.
-
-    So only the last has a bounded queue. That bounds the others, which are quicker.
-    """
+def _parallel_stages(manifest: Manifest) -> list[StageSpec]:
+    """Those that an ensemble would start together. Triton 2.51 never answers if one of them is refused."""
     chain = manifest.route("snippets")
     given = set(chain_inputs(chain))
-    return [stage.name for stage in chain if given.issuperset(stage.inputs)][:-1]
+    first = [stage for stage in chain if given.issuperset(stage.inputs)]
+    return first if len(first) > 1 else []
+
+
+def _run_in_turn(config: Any, detector: StageSpec, backbone: StageSpec) -> None:
+    """Makes the detector wait for an output of the backbone, whose bounded queue can then refuse a request."""
+    signal = backbone.fingerprint
+    if config.name == served_name(detector.name):
+        config.input.add(name=signal.name, data_type="TYPE_INT32", dims=signal.shape, optional=True)
+    for step in config.ensemble_scheduling.step:
+        if step.model_name == served_name(detector.name):
+            step.input_map[signal.name] = signal.name
 
 
 def lay_out(repository: Repository, backends: Path, folder: Path) -> str:
@@ -62,6 +70,7 @@ def lay_out(repository: Repository, backends: Path, folder: Path) -> str:
     native_plans = plans if (backends / "tensorrt").is_dir() else None
     is_native = native_plans is not None or (plans is None and (backends / "onnxruntime").is_dir())
     engine, on_gpu = ("", False) if is_native else choose_engine(repository)
+    parallel = _parallel_stages(manifest)
     stages = {served_name(name): spec for name, spec in manifest.stages.items()}
     for name, untuned in model_configs(manifest).items():
         source, target = (root / name / str(repository.version) for root in (repository.root.resolve(), folder))
@@ -81,7 +90,9 @@ def lay_out(repository: Repository, backends: Path, folder: Path) -> str:
         elif stage:
             _on_python_backend(config, repository, stage, engine, on_gpu)
             copy_backend_model("graph", target)
-        if stage and stage.name in _never_refusing(manifest) and config.HasField("dynamic_batching"):
+        if parallel and not is_native:
+            _run_in_turn(config, *parallel)
+        elif stage in parallel and config.HasField("dynamic_batching"):  # a native graph takes no extra input
             config.dynamic_batching.default_queue_policy.max_queue_size = 0
         (target.parent / MODEL_CONFIG_FILE).write_text(config_text(config), encoding="utf-8")
     if is_native:

@@ -28,7 +28,7 @@ def tuned_text(config: Any, existing_path: Path, untuned: Any | None) -> str:
     existing, tuned = read_model_config(existing_path), copy.deepcopy(config)
     has_same_tensors = (existing.input, existing.output) == (config.input, config.output)
     derived = _DERIVED if has_same_tensors else _DERIVED | _DERIVED_FROM_TENSORS
-    for name in config.DESCRIPTOR.fields_by_name.keys() - derived:
+    for name in set(config.DESCRIPTOR.fields_by_name) - derived:
         if _only(existing, name) != _only(untuned or config, name):
             tuned.ClearField(name)
             tuned.MergeFrom(_only(existing, name))

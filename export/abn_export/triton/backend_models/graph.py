@@ -32,7 +32,7 @@ class TritonPythonModel:
 
     def _run(self, batch: list[dict[str, np.ndarray]]) -> list[Any]:
         """One run for all the requests that the dynamic batcher merged."""
-        merged = {name: np.concatenate([inputs[name] for inputs in batch]) for name in batch[0]}
+        merged = {each.name: np.concatenate([inputs[each.name] for inputs in batch]) for each in self.spec.inputs}
         try:
             outputs = self._outputs(merged)
         except Exception as error:  # find the request at fault, and answer the others
