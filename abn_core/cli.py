@@ -1,13 +1,12 @@
 """`abn-train`. Heavy imports wait inside the commands, so that `--help` is instant."""
 
-import json
 import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from abn_core.errors import AbnError
+from abn_core.errors import AbnError, UsageError
 from abn_core.limits import MAX_TOP_K
 from abn_core.support.console import log, new_app, run_app
 
@@ -24,6 +23,10 @@ Order = Annotated[Literal["time-first", "width-first"] | None, typer.Option(help
 Subset = Annotated[
     str | None, typer.Option(help="training, validation, testing or all. Default: videos that were not trained on.")
 ]
+MinScore = Annotated[float | None, typer.Option(min=0, max=1, help="For an event. Default: the model's thresholds.")]
+Recall = Annotated[float | None, typer.Option(min=0.01, max=1, help="Use the thresholds that found this share.")]
+FalseAlarms = Annotated[float | None, typer.Option(min=0, help="Use the threshold that gave this many an hour.")]
+OnlyEvents = Annotated[bool, typer.Option("--events", help="List the events alone.")]
 
 
 @app.command()
@@ -42,13 +45,14 @@ def fit(
     feature_order: Order = None,
     columns: Columns = None,
 ) -> None:
-    """Train a model, keeping the epoch with the best validation recall."""
+    """Train a model, keep its best epoch, and calibrate its scores on held-out videos."""
     from abn_core.formats.checkpoint import named_checkpoint
     from abn_core.training import fit as fitting
+    from abn_core.training.splitting import FitOptions
 
     changes = {name: value for name, value in (("epochs", epochs), ("seed", seed)) if value is not None}
     start_from = start_from and named_checkpoint(start_from)
-    options = fitting.FitOptions(
+    options = FitOptions(
         preset,
         training_subset,
         validation_subset,
@@ -68,7 +72,11 @@ def predict(
     features: Features,
     annotations: AnnotationsPath,
     subset: Subset = None,
-    top_k: Annotated[int | None, typer.Option(min=1, max=MAX_TOP_K, help="Default: 100, and all confident.")] = None,
+    top_k: Annotated[int | None, typer.Option(min=1, max=MAX_TOP_K, help="Default: 100, or every event.")] = None,
+    events: OnlyEvents = False,
+    min_score: MinScore = None,
+    recall: Recall = None,
+    false_alarms: FalseAlarms = None,
     output: Annotated[Path | None, typer.Option(help="Default: standard output.")] = None,
     nms: Annotated[Literal["soft", "hard"] | None, typer.Option(help="Default: the checkpoint's.")] = None,
     class_scores: Annotated[Path | None, typer.Option(help="Video-level class scores to join, as JSON.")] = None,
@@ -78,11 +86,12 @@ def predict(
     feature_order: Order = None,
     columns: Columns = None,
 ) -> None:
-    """Write proposals for annotated videos, in the ActivityNet results format."""
+    """Write events and proposals for annotated videos, in the ActivityNet results format."""
     from abn_core.evaluation.class_scores import join_class_scores
     from abn_core.formats import results
     from abn_core.formats.annotations import read_annotations
-    from abn_core.formats.checkpoint import named_checkpoint
+    from abn_core.formats.checkpoint import checkpoint_digest, named_checkpoint
+    from abn_core.proposals.events import Strictness
     from abn_core.support.atomic import write_text
     from abn_core.support.overwriting import refuse_foreign_file
 
@@ -93,14 +102,16 @@ def predict(
     known = read_annotations(annotations, columns).under_class(under_class)
     from abn_core.training.predict import PredictOptions, predict_from_checkpoint
 
-    options = PredictOptions(subset, top_k, nms, feature_rate, feature_order)
-    found = predict_from_checkpoint(named_checkpoint(checkpoint), features, known, options)
-    videos = join_class_scores(found.videos, class_scores, top_classes) if class_scores else found.videos
-    rows = {
-        name: list(map(results.result_entry, *each.segments.T, each.scores, each.labels))
-        for name, each in videos.items()
-    }
-    text = results.results_json(rows, found.training_videos)
+    options = PredictOptions(
+        subset, top_k, nms, feature_rate, feature_order, Strictness(min_score, recall, false_alarms)
+    )
+    checkpoint = named_checkpoint(checkpoint)
+    found = predict_from_checkpoint(checkpoint, features, known, options)
+    videos = {name: each.events() for name, each in found.videos.items()} if events else found.videos
+    videos = join_class_scores(videos, class_scores, top_classes) if class_scores else videos
+    rows = {name: each.entries() for name, each in videos.items()}
+    described = results.describe_run([checkpoint_digest(checkpoint)], found.video_seconds, found.training_videos)
+    text = results.results_json(rows, described)
     if output:
         write_text(output, text)
         log.info("Wrote proposals for %d videos to %s.", len(videos), output)
@@ -117,27 +128,30 @@ def evaluate(
     output_format: Annotated[Literal["table", "json"], typer.Option("--format", help="Of the figures.")] = "table",
     under_class: UnderClass = None,
     plot: Annotated[Path | None, typer.Option(help="Also draw the recall curves into this PNG.")] = None,
+    report: Annotated[Path | None, typer.Option(help="Also write curves and the worst mistakes as HTML.")] = None,
     columns: Columns = None,
 ) -> None:
-    """Print AR@AN, AUC and, for labelled predictions, mAP, in percent."""
-    from abn_core.evaluation import scoring
+    """Print AR@AN, AUC and mAP, and for events their precision, recall, false alarms and errors in time."""
+    from abn_core.evaluation import printing, scoring
     from abn_core.evaluation.metrics import PROTOCOLS
     from abn_core.evaluation.plot import PLOT_KIND, plot_recall
+    from abn_core.evaluation.report import REPORT_KIND, write_report
     from abn_core.formats.annotations import read_annotations
     from abn_core.formats.results import read_predictions
     from abn_core.support.overwriting import refuse_foreign_file
 
-    if plot:
-        refuse_foreign_file(plot, PLOT_KIND, inputs=(annotations, predictions))
+    if plot and report and plot.resolve() == report.resolve():
+        raise UsageError("--plot and --report name the same file. Give each its own.")
+    for path, kind in ((plot, PLOT_KIND), (report, REPORT_KIND)):
+        if path:
+            refuse_foreign_file(path, kind, inputs=(annotations, predictions))
     known = read_annotations(annotations, columns)
     result = scoring.evaluate(known, subset, under_class, read_predictions(predictions), PROTOCOLS[protocol])
     if plot:
         plot_recall(result.curve, plot, result.caveat)
-    if output_format == "json":
-        print(json.dumps(result.scores | ({"caveat": result.caveat} if result.caveat else {})))
-    else:
-        beside = f"  ({result.caveat})" if result.caveat else ""
-        print("\n".join(f"{name:<12}{value:7.2f}{beside}" for name, value in result.scores.items()))
+    if report:
+        write_report(result, report)
+    print(printing.as_json(result) if output_format == "json" else printing.as_table(result))
 
 
 @app.command("import")

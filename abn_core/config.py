@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, SerializeAsAny, field_validator, model_validator
 
+from abn_core.calibration import Calibration
 from abn_core.limits import MAX_LABELS, MAX_WINDOW_STEPS
 from abn_core.parts import BACKBONES, DETECTORS, HEADS
 from abn_core.support.settings import FORMAT_VERSION, Settings, added
@@ -183,7 +184,7 @@ def head_class(kind: Any) -> type["Head"]:
 class TimeAxis(Settings):
     """How a video is cut into windows; see `abn_core.proposals.windows`."""
 
-    kind: Literal["rescaled", "windows", "pyramid"] = Field("rescaled", description="How windows cover a video")
+    kind: Literal["rescaled", "windows", "pyramid", "levels"] = Field("rescaled", description="How they cover a video")
     step_seconds: float = Field(0.2, ge=0.001, description="Of the finest level. Unless given or sized, one snippet.")
     level_ratio: float = Field(2.0, ge=1.5, le=16, description="A pyramid level's step, over the finer one's")
     max_window_seconds: Positive | None = Field(None, description="No coarser level of a pyramid is longer")
@@ -201,7 +202,7 @@ class Decoding(Settings):
     low_iou: Share = Field(0.5, description="Soft-NMS: the overlap that makes a rival of a very short proposal")
     high_iou: Share = Field(0.9, description="The same for one as long as its window")
     hard_iou: Share = Field(0.65, description="NMS: the overlap above which a rival is dropped")
-    confident_score: Share = Field(0.3, description="The bar for confident")
+    confident_score: Share = Field(0.3, description="The threshold for an event, unless `fit` calibrated one")
 
 
 class NetworkConfig(Settings):
@@ -213,13 +214,18 @@ class NetworkConfig(Settings):
     time_axis: TimeAxis = TimeAxis()
     decoding: Decoding = Decoding()
     classes: Annotated[tuple[str, ...], Field(max_length=MAX_LABELS)] = ()
+    calibration: Calibration | None = added(None)
 
     @field_validator("boundary", mode="before")
     @classmethod
     def _as_the_heads_own(cls, section: Any) -> Any:
         if not isinstance(section, dict):
             return section
-        return head_class(section.get("kind", "released")).settings_class.model_validate(section)
+        settings = head_class(kind := section.get("kind", "released")).settings_class
+        for key in section.keys() - settings.model_fields.keys():
+            if owners := [other for other in HEADS if key in head_class(other).settings_class.model_fields]:
+                raise ValueError(f"{key} is not a key of the {kind} head. Set kind to one of {', '.join(owners)}")
+        return settings.model_validate(section)
 
     @model_validator(mode="after")
     def _suits_the_head(self) -> Self:

@@ -31,6 +31,7 @@ DETECTORS = {
 
 # Subclasses of `abn_core.model.heads.Head`.
 HEADS = {
+    "detection": "abn_core.model.heads.detection:DetectionHead",
     "released": "abn_core.model.heads.boundary:ReleasedHead",
     "paper": "abn_core.model.heads.boundary:PaperHead",
     "context": "abn_core.model.heads.boundary:ContextHead",

@@ -87,9 +87,15 @@ def frame_shapes(extractor: ExtractorConfig) -> Shapes:
     return shapes
 
 
+def snippets_per_step(extractor: ExtractorConfig, network: NetworkConfig) -> int:
+    """In the window ensemble. Only a head on fixed levels knows no other step than its own."""
+    axis = network.time_axis
+    return max(1, round(axis.step_seconds * extractor.sampling.snippets_per_second)) if axis.kind == "levels" else 1
+
+
 def window_groups(extractor: ExtractorConfig, network: NetworkConfig) -> int:
-    """How many groups fill one window, at a snippet a step."""
-    return math.ceil(network.boundary.window_steps / extractor.group_snippets)
+    """How many groups fill one window."""
+    return math.ceil(network.boundary.window_steps * snippets_per_step(extractor, network) / extractor.group_snippets)
 
 
 def _max_batch_groups(extractor: ExtractorConfig, network: NetworkConfig | None) -> int:

@@ -65,7 +65,8 @@ def features(pretrained, dataset, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def checkpoint(pretrained, dataset, features, tmp_path_factory):
-    from abn_core.training.fit import FitOptions, fit
+    from abn_core.training.fit import fit
+    from abn_core.training.splitting import FitOptions
 
     output = tmp_path_factory.mktemp("trained") / "checkpoint"
     fit(features, dataset / "annotations.json", output, FitOptions(str(pretrained / "tiny.toml")))

@@ -29,7 +29,8 @@ def assert_same_results(text, expected_path, tolerance=1e-4, count=10):
         scores = [[row["score"] for row in each[:count]] for each in (found[name], rows)]
         np.testing.assert_allclose(*scores, atol=tolerance)
         for row in (row for row in rows[:count] if row["score"] > rows[-1]["score"] + 2 * tolerance):
-            assert (row["segment"], row["label"]) in [(each["segment"], each["label"]) for each in found[name]]
+            labels = [each["label"] for each in found[name] if each["segment"] == row["segment"]]
+            assert labels and row["label"] in [*labels, None]  # `predict` gives no zero-shot names
 
 
 def predict_output(checkpoint):
@@ -52,6 +53,8 @@ def test_checkpoints_export_and_give_the_same_from_the_videos(kind, stored):
 
 
 def test_an_interrupted_run_resumes_to_the_same_model(stored):
+    recipe = stored / "recipes/context.toml"
+    recipe.write_text('base = "context"\n' + recipe.read_text())  # the changelog's upgrade step
     done = run("abn-train", "fit", *DATA, "--preset", "recipes/context.toml", "--output", "interrupted")
     assert "Resuming after epoch 2 of 4" in done.stderr
     # Other processors round differently, and training carries that on.

@@ -33,8 +33,12 @@ def join_class_scores(predictions: dict[str, Predicted], path: Path, top_classes
     for name, predicted in predictions.items():
         best = classes[pairs[name]]
         scores = np.concatenate([predicted.scores * score for _, score in best])
-        labels, order = [label for label, _ in best for _ in predicted.scores], np.argsort(-scores, kind="stable")
-        joined[name] = Predicted(
-            np.tile(predicted.segments, (len(best), 1))[order], scores[order], [labels[i] for i in order]
+        labels = [label for label, _ in best for _ in predicted.scores]
+        # An event is listed once, so only under its video's best class.
+        is_event = (
+            predicted.is_event
+            if predicted.is_event is None
+            else np.pad(predicted.is_event, (0, len(scores) - len(predicted.scores)))
         )
+        joined[name] = Predicted(np.tile(predicted.segments, (len(best), 1)), scores, labels, is_event).best_first()
     return joined

@@ -85,50 +85,70 @@ def recall_scores(curve: RecallCurve, protocol: Protocol) -> dict[str, float]:
     return scores | {"AUC": curve.area}
 
 
-def _outcomes(truth: VideoTruth, segments: np.ndarray, label: str, thresholds: np.ndarray) -> np.ndarray:
-    """[detection, threshold] for one video and class, best first: 1 right, 0 wrong, NaN not counted."""
+def match_class(
+    truth: VideoTruth, segments: np.ndarray, label: str, thresholds: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """For one video's detections of one class, best first, two [detection, threshold] arrays.
+
+    The first holds the index of the segment that each finds, or -1. The second marks misses that do not count.
+    """
     labels = np.array(truth.labels, object)
-    wanted, unnamed = truth.segments[labels == label], truth.segments[labels == ""]
-    outcomes = np.zeros((len(segments), len(thresholds)))
-    taken, every = np.zeros((len(thresholds), len(wanted)), bool), np.arange(len(thresholds))
-    for outcome, iou in zip(outcomes, itertools.chain.from_iterable(iou_blocks(segments, wanted)), strict=True):
+    indices = np.flatnonzero(labels == label)
+    places = np.full((len(segments), len(thresholds)), -1)
+    taken, every = np.zeros((len(thresholds), len(indices)), bool), np.arange(len(thresholds))
+    overlaps = itertools.chain.from_iterable(iou_blocks(segments, truth.segments[indices]))
+    for place, iou in zip(places, overlaps, strict=True) if len(indices) else ():
         near = np.flatnonzero(iou >= thresholds.min())[::-1]  # the official evaluator gives a tie to the last
         if len(near):
             free = np.where(taken[:, near], -1, iou[near])
             best = free.argmax(axis=1)
-            outcome[:] = matched = free[every, best] >= thresholds
+            matched = free[every, best] >= thresholds
+            place[matched] = indices[near[best[matched]]]
             taken[every[matched], near[best[matched]]] = True
     # THUMOS does not hold a miss against a detection that touches an ambiguous segment. Nor can we say that one
     # which finds an unlabelled segment has the wrong class.
-    is_excused = (best_iou(segments, truth.ambiguous) > 0)[:, None] | (
-        best_iou(segments, unnamed)[:, None] >= thresholds
-    )
-    outcomes[is_excused & (outcomes == 0)] = np.nan
-    return outcomes
+    touches_ambiguous = best_iou(segments, truth.ambiguous)[:, None] > 0
+    finds_unnamed = best_iou(segments, truth.segments[(labels == "") & (label != "")])[:, None] >= thresholds
+    return places, (touches_ambiguous | finds_unnamed) & (places < 0)
 
 
-def precision_scores(truths: Truths, predictions: ByVideo, protocol: Protocol) -> dict[str, float]:
-    thresholds = protocol.precision_thresholds
-    positives = Counter(label for truth in truths.values() for label in truth.labels if label)
+def class_counts(truths: Truths) -> Counter[str]:
+    """Unlabelled segments are a class only where no segment has a label."""
+    counts = Counter(label for truth in truths.values() for label in truth.labels)
+    return counts if set(counts) == {""} else Counter({label: count for label, count in counts.items() if label})
+
+
+def average_precisions(truths: Truths, predictions: ByVideo, thresholds: np.ndarray) -> dict[str, np.ndarray]:
+    """For each annotated class, its AP at each threshold."""
+    positives = class_counts(truths)
     scores, outcomes = defaultdict(list), defaultdict(list)
     for name, predicted in predictions.items():
         by_label = defaultdict(list)
         for index in np.argsort(-predicted.scores, kind="stable"):
             by_label[predicted.labels[index]].append(index)
-        for label, indices in by_label.items():
-            if label not in positives:
-                continue
+        for label in positives.keys() & by_label.keys():
+            indices, truth = by_label[label], truths.get(name) or VideoTruth(name)
+            places, is_excused = match_class(truth, predicted.segments[indices], label, thresholds)
             scores[label].append(predicted.scores[indices])
-            outcomes[label].append(
-                _outcomes(truths.get(name) or VideoTruth(name), predicted.segments[indices], label, thresholds)
-            )
-    total = np.zeros(len(thresholds))
-    for label in sorted(positives.keys() & scores.keys()):
-        ranked = np.concatenate(outcomes[label])[np.argsort(-np.concatenate(scores[label]), kind="stable")]
-        precision = (ranked == 1).cumsum(axis=0) / np.maximum(1, (~np.isnan(ranked)).cumsum(axis=0))
-        envelope = np.maximum.accumulate(precision[::-1], axis=0)[::-1]
-        total += (envelope * (ranked == 1)).sum(axis=0) / positives[label]
-    mean = 100 * total / len(positives)
+            outcomes[label].append(np.stack([places >= 0, ~is_excused]))
+    found = {label: np.zeros(len(thresholds)) for label in sorted(positives)}
+    for label in scores:
+        order = np.argsort(-np.concatenate(scores[label]), kind="stable")
+        is_right, is_counted = np.concatenate(outcomes[label], axis=1)[:, order]  # each [detection, threshold]
+        found[label] = 100 * area_under_precision(is_right, is_counted) / positives[label]
+    return found
+
+
+def area_under_precision(rights: np.ndarray, counted: np.ndarray) -> np.ndarray:
+    """Along the first axis, best first: the sum, over right detections, of the best precision from there on."""
+    precision = rights.cumsum(axis=0) / np.maximum(1, counted.cumsum(axis=0))
+    envelope = np.maximum.accumulate(precision[::-1], axis=0)[::-1]
+    return (envelope * rights).sum(axis=0)
+
+
+def precision_scores(truths: Truths, predictions: ByVideo, protocol: Protocol) -> dict[str, float]:
+    thresholds = protocol.precision_thresholds
+    mean = np.mean(list(average_precisions(truths, predictions, thresholds).values()), axis=0)
     reported = {f"mAP@{each}": float(mean[np.abs(thresholds - each).argmin()]) for each in protocol.reported_thresholds}
     return reported | {"average_mAP": float(mean.mean())}
 

@@ -1,8 +1,10 @@
 """Scores a predictions file against annotations."""
 
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from abn_core.errors import AbnError, name_some
+from abn_core.evaluation.event_scores import EventScores, score_events
 from abn_core.evaluation.metrics import Protocol, RecallCurve, precision_scores, recall_curve, recall_scores
 from abn_core.formats.annotations import report_out_of_range
 from abn_core.formats.annotations.records import Annotations, VideoTruth
@@ -10,12 +12,17 @@ from abn_core.formats.results import Predicted, Predictions
 from abn_core.formats.video_names import match_names
 from abn_core.support.console import log
 
+Labelled = TypeVar("Labelled", VideoTruth, Predicted)
+
 
 @dataclass(frozen=True)
 class Evaluation:
     scores: dict[str, float]
     curve: RecallCurve
     caveat: str | None  # belongs beside every figure
+    events: EventScores | None  # if the predictions mark them
+    truths: dict[str, VideoTruth]  # what `events` was counted from
+    predictions: dict[str, Predicted]
 
 
 def _caveat(annotations: Annotations, truths: dict[str, VideoTruth], predictions: Predictions) -> str | None:
@@ -28,27 +35,28 @@ def _caveat(annotations: Annotations, truths: dict[str, VideoTruth], predictions
     return f"includes training videos: {len(trained)} of {len(truths)}" if trained else None
 
 
-def _mean_precision(
-    truths: dict[str, VideoTruth], matched: dict[str, Predicted], protocol: Protocol
-) -> dict[str, float]:
-    """Nothing, unless the predictions carry the annotations' class names."""
+def _in_annotated_spelling(truths: dict[str, VideoTruth], matched: dict[str, Predicted]) -> dict[str, Predicted] | None:
+    """None, unless the predictions carry the annotations' class names."""
     known = {label.casefold(): label for truth in truths.values() for label in truth.labels if label}
     labels = [label for each in matched.values() for label in each.labels]
     unknown = [label for label in labels if label.casefold() not in known]
-    if len(unknown) == len(labels):
+    if not known or (labels and len(unknown) == len(labels)):
         if any(labels):
-            log.info("No predicted label is an annotated class, so there is no mAP.")
-        return {}
+            log.info("No predicted label is an annotated class, so there is no mAP, and events need no class.")
+        return None
     if unknown:
         names = name_some(sorted(set(unknown)))
         log.warning("%d predictions name no annotated class and add nothing to mAP: %s.", len(unknown), names)
     if unnamed := sum(truth.labels.count("") for truth in truths.values()):
         log.warning("%d segments have no label, so they count for recall but not for mAP.", unnamed)
-    respelled = {
+    return {
         name: replace(each, labels=[known.get(label.casefold(), label) for label in each.labels])
         for name, each in matched.items()
     }
-    return precision_scores(truths, respelled, protocol)
+
+
+def _without_labels(videos: dict[str, Labelled]) -> dict[str, Labelled]:
+    return {name: replace(each, labels=[""] * len(each.labels)) for name, each in videos.items()}
 
 
 def evaluate(
@@ -94,5 +102,17 @@ def evaluate(
         name: predictions[name] for name in strangers
     }
     curve = recall_curve(truths, matched, protocol)
-    scores = recall_scores(curve, protocol) | _mean_precision(truths, matched, protocol)
-    return Evaluation(scores, curve, _caveat(annotations, truths, file))
+    scores, caveat = recall_scores(curve, protocol), _caveat(annotations, truths, file)
+    if respelled := _in_annotated_spelling(truths, matched):
+        scores, matched = scores | precision_scores(truths, respelled, protocol), respelled
+    else:
+        truths, matched = _without_labels(truths), _without_labels(matched)
+    truths = truths | {name: VideoTruth(name) for name in strangers}
+    events = None
+    if all(each.is_event is not None for each in matched.values()):
+        seconds = {
+            name: file.video_seconds[key] for name in truths if (key := pairs.get(name, name)) in file.video_seconds
+        }
+        stated = {name: truth.duration_seconds for name, truth in truths.items() if truth.duration_seconds}
+        events = score_events(truths, matched, stated | seconds)
+    return Evaluation(scores, curve, caveat, events, truths, matched)

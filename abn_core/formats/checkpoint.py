@@ -7,7 +7,7 @@ from typing import Self
 from abn_core.config import ModelConfig
 from abn_core.errors import AbnError
 from abn_core.limits import MAX_SETTINGS_FILE_BYTES
-from abn_core.support.digests import digest
+from abn_core.support.digests import digest, file_digest
 from abn_core.support.settings import FORMAT_VERSION, Settings
 from abn_core.support.text_files import read_json
 
@@ -43,6 +43,10 @@ def read_split(checkpoint: Path) -> Split | None:
 
 def is_checkpoint(folder: Path) -> bool:
     return all((folder / name).is_file() for name in CHECKPOINT_FILES)
+
+
+def checkpoint_digest(checkpoint: Path) -> str:
+    return digest(*(file_digest(checkpoint / name) for name in CHECKPOINT_FILES))
 
 
 def read_config(checkpoint: Path) -> ModelConfig:

@@ -106,7 +106,8 @@ class Fusion(nn.Module):
             slice(content_end + i * sketch_width, content_end + (i + 1) * sketch_width) for i in range(len(self.seen))
         ]
         motion = [slice(fused_width, fused_width + self.inputs.motion)] if self.inputs.motion else []
-        return FeatureLayout(compared[-1].stop, slice(0, content_end), (*compared, *motion), *motion)
+        all_motion = [slice(fused_width, motion_end)] if self.inputs.motion else []
+        return FeatureLayout(compared[-1].stop, slice(0, content_end), (*compared, *motion), *motion, *all_motion)
 
     def prepare(self, streams: Streams) -> Streams:
         """The frozen first half, which training does once a video."""

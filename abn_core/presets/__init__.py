@@ -9,7 +9,7 @@ from pydantic import Field
 from abn_core.config import ExtractorConfig, ModelConfig, Positive
 from abn_core.errors import AbnError, UsageError
 from abn_core.limits import MAX_SETTINGS_FILE_BYTES
-from abn_core.support.settings import Settings, merged
+from abn_core.support.settings import Settings, added, merged
 from abn_core.support.text_files import read_text
 
 _FOLDER = Path(__file__).parent
@@ -17,6 +17,9 @@ _MAX_BASES = 8
 
 
 class TrainingConfig(Settings):
+    goal: Literal["proposals", "events"] = added(
+        "proposals", description="`events` picks the epoch by mAP and calibrates; `proposals` picks it by recall"
+    )
     epochs: int = Field(10, ge=1, description="Passes over the training windows")
     batch_windows: int = Field(16, ge=1, le=4096, description="Windows in a batch, over all processes")
     learning_rate: Positive = Field(1e-3, description="Of AdamW")

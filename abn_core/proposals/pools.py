@@ -6,7 +6,8 @@ from typing import Protocol
 
 import numpy as np
 
-from abn_core.config import Decoding
+from abn_core.calibration import Calibration
+from abn_core.config import Decoding, NetworkConfig
 from abn_core.proposals.candidates import Candidates
 from abn_core.proposals.suppression import Quota, suppress
 from abn_core.proposals.windows import Window
@@ -37,7 +38,9 @@ class SuppressionPool:
         decoding: Decoding,
         quota: Quota,
         weigh: Weigher | None = None,
+        by_class: bool = False,
     ) -> None:
+        self._by_class = by_class
         self._decode, self._decoding, self._quota, self._weigh = decode, decoding, quota, weigh
         self._parts: list[Candidates] = []
         self._added, self._kept = 0, 0
@@ -65,5 +68,31 @@ class SuppressionPool:
 
     def best(self) -> Candidates:
         pool = Candidates.joined(self._parts)
-        kept, scores = suppress(pool, self._decoding, self._quota)
+        kept, scores = suppress(pool, self._decoding, self._quota, self._by_class)
         return replace(pool.take(kept), scores=scores)
+
+
+class _CalibratedPool:
+    """Gives chances in place of the head's scores. Suppression comes first, as it does for the calibration."""
+
+    def __init__(self, pool: Pool, calibration: Calibration) -> None:
+        self._pool, self._calibration = pool, calibration
+
+    def add(self, maps: Arrays, window: Window, duration_seconds: float) -> None:
+        self._pool.add(maps, window, duration_seconds)
+
+    def forget_before(self, seconds: float) -> None:
+        self._pool.forget_before(seconds)
+
+    def best(self) -> Candidates:
+        found = self._pool.best()
+        return replace(found, scores=self._calibration.chances(found.scores))
+
+
+def open_pool(network: NetworkConfig, quota: Quota, weigh: Weigher | None = None) -> Pool:
+    """Weighed scores only rank, so they are not calibrated."""
+    if network.calibration is None or weigh:
+        return network.head.new_pool(quota, weigh)
+    if quota.min_score <= 1:
+        quota = replace(quota, min_score=network.calibration.score_with(quota.min_score))
+    return _CalibratedPool(network.head.new_pool(quota), network.calibration)

@@ -7,7 +7,7 @@ import numpy as np
 
 from abn_core.config import NetworkConfig
 from abn_core.proposals.candidates import Candidates
-from abn_core.proposals.pools import Weigher
+from abn_core.proposals.pools import Weigher, open_pool
 from abn_core.proposals.suppression import Quota
 from abn_core.proposals.windows import Timeline, Window, plan_windows
 from abn_core.stages import Arrays, batch_windows
@@ -55,7 +55,7 @@ def propose(
     weigh: Weigher | None = None,
 ) -> tuple[Candidates, BoundaryCurves]:
     head, windows = network.head, plan_windows(timeline.duration_seconds, network)
-    pool, curves = head.new_pool(quota, weigh), []
+    pool, curves = open_pool(network, quota, weigh), []
     for window, maps in window_maps(boundary, network, features, timeline, windows):
         pool.add(maps, window, timeline.duration_seconds)
         if window.step_seconds == windows[0].step_seconds:

@@ -30,14 +30,13 @@ class Quota:
         return len(taken_scores) < MAX_TOP_K and score >= self.bar(taken_scores[0] if taken_scores else score)
 
 
-def listing_quota(top_k: int | None, min_score: float) -> Quota:
-    """Unless a number is asked for: the hundred that evaluators need, and every confident one, however many."""
-    return Quota(top_k) if top_k else Quota(100, min_score)
-
-
-def suppress(candidates: Candidates, decoding: Decoding, quota: Quota) -> tuple[np.ndarray, np.ndarray]:
+def suppress(
+    candidates: Candidates, decoding: Decoding, quota: Quota, by_class: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
     """Returns the kept indices, best first, and their final scores."""
     middles = candidates.segments.sum(axis=1) / 2
+    if by_class:  # each class gets a stretch of the axis to itself, out of the others' reach
+        middles = middles + 4 * candidates.segments.max(initial=0) * candidates.class_indices
     order = np.argsort(middles, kind="stable")
     middles, (starts, ends) = middles[order], candidates.segments[order].T.copy()
     lengths = ends - starts

@@ -2,6 +2,7 @@
 
 `rescaled` is one window over the whole video. `windows` slide at a fixed step, half overlapping. A `pyramid`
 repeats that at ever longer steps and ends with the whole video, so one network covers seconds and minutes.
+`levels` is a pyramid without that last window: no step depends on the video's length, and a short video is padded.
 """
 
 import math
@@ -83,12 +84,16 @@ def plan_levels(duration_seconds: float, network: NetworkConfig) -> list[Iterato
         ]
     levels = []
     longest = max(axis.max_window_seconds or math.inf, window.end_seconds) + 1e-6
-    while window.end_seconds < min(duration_seconds - 1e-6, longest):
+    while window.end_seconds < longest:
+        if axis.kind == "pyramid" and window.end_seconds >= duration_seconds - 1e-6:
+            break
+        if axis.kind == "levels" and window.min_length_seconds >= duration_seconds:
+            break
         levels.append(_sliding(replace(window, video_seconds=min(duration_seconds, longest)), duration_seconds))
         always_held_seconds = min(network.boundary.max_duration_steps, steps / 2) * window.step_seconds
         step_seconds = window.step_seconds * axis.level_ratio
         window = replace(window, step_seconds=step_seconds, min_length_seconds=_LEVEL_OVERLAP * always_held_seconds)
-    if duration_seconds <= longest:
+    if axis.kind == "pyramid" and duration_seconds <= longest:
         levels.append(iter([replace(window, step_seconds=duration_seconds / steps)]))
     return levels
 

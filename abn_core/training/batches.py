@@ -31,16 +31,29 @@ class Sample:
 
 
 SampleMaker = Callable[[np.random.Generator], Sample]
+Sampler = Callable[[Sequence[Video]], list[SampleMaker]]
+
+
+def snippets_under(
+    streams: Streams, timeline: Timeline, window: Window, snippets_per_step: float
+) -> tuple[Streams, Tensor]:
+    """Thinned to no fewer than `snippets_per_step`, with the [steps, snippets] weights that resample them."""
+    rows, weights = timeline.resampling(window)
+    stride = max(1, int(weights.shape[1] // (snippets_per_step * window.steps)))
+    weights = weights[:, stride // 2 :: stride]
+    weights = weights / np.maximum(weights.sum(axis=1, keepdims=True), 1e-9)
+    return {name: value[rows][stride // 2 :: stride] for name, value in streams.items()}, torch.from_numpy(weights)
 
 
 def cut_sample(streams: Streams, timeline: Timeline, window: Window, actions: Actions, head: Head) -> Sample:
-    rows, weights = timeline.resampling(window)
-    stride = max(1, weights.shape[1] // (_MAX_SNIPPETS_PER_STEP * window.steps))
-    weights = weights[:, stride // 2 :: stride]
-    weights = weights / np.maximum(weights.sum(axis=1, keepdims=True), 1e-9)
     labels = head.targets(actions.in_steps_of(window))
-    under = {name: value[rows][stride // 2 :: stride] for name, value in streams.items()}
-    return Sample(under, torch.from_numpy(weights), window.time_scale, labels)
+    return Sample(*snippets_under(streams, timeline, window, _MAX_SNIPPETS_PER_STEP), window.time_scale, labels)
+
+
+def named_actions(video: Video, classes: Sequence[str]) -> Actions:
+    segments, labels = video.actions()
+    indices = {name: index for index, name in enumerate(classes)}
+    return Actions(segments, np.array([indices.get(label, NO_CLASS) for label in labels], int), video.truth.ambiguous)
 
 
 def jittered(window: Window, duration_seconds: float, stretch: float, random: np.random.Generator) -> Window:
@@ -54,7 +67,7 @@ def jittered(window: Window, duration_seconds: float, stretch: float, random: np
     return Window(start, length / window.steps, window.steps, video_seconds=window.video_seconds)
 
 
-def _with_channels_dropped(sample: Sample, names: Iterable[str], share: float) -> Sample:
+def with_channels_dropped(sample: Sample, names: Iterable[str], share: float) -> Sample:
     """The same channels throughout the window, which leaves its self-similarity nearly as it was."""
     streams = dict(sample.streams)
     for name in names if share else ():
@@ -82,15 +95,12 @@ def video_samples(
     videos: Sequence[Video], loader: FeatureLoader, network: NetworkConfig, training: TrainingConfig
 ) -> list[SampleMaker]:
     """One maker for each window that inference would use."""
-    class_indices = {name: index for index, name in enumerate(network.classes)}
+    actions = {video.name: named_actions(video, network.classes) for video in videos}
 
     def make(video: Video, window: Window, random: np.random.Generator) -> Sample:
-        segments, labels = video.actions()
-        classes = np.array([class_indices.get(label, NO_CLASS) for label in labels], int)
         window = jittered(window, video.timeline.duration_seconds, training.stretch, random)
-        actions = Actions(segments, classes, video.truth.ambiguous)
-        sample = cut_sample(loader.prepared(video), video.timeline, window, actions, network.head)
-        return _with_channels_dropped(sample, loader.standardised_streams, training.channel_dropout)
+        sample = cut_sample(loader.prepared(video), video.timeline, window, actions[video.name], network.head)
+        return with_channels_dropped(sample, loader.standardised_streams, training.channel_dropout)
 
     return [
         partial(make, video, window)

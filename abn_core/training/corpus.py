@@ -140,6 +140,12 @@ class FeatureLoader:
         self.standardised_streams = list(network.fusion.standardisers)
         self._cache: LRUCache[FeatureSource, Streams] = LRUCache(_CACHE_BYTES, _cached_bytes)
 
+    @property
+    def motion_scales(self) -> dict[str, torch.Tensor]:
+        """For each prepared stream that holds motion: how far its channels move when the logarithm grows by one."""
+        width, standardisers = self._network.config.inputs.motion, self._network.fusion.standardisers
+        return {name: each.get_buffer("scale")[-width:].cpu() for name, each in standardisers.items() if width}
+
     def _read(self, video: Video) -> Streams:
         arrays = network_streams(video.source, self._network.config)
         return {name: torch.tensor(array, dtype=torch.float32) for name, array in arrays.items()}
@@ -154,6 +160,17 @@ class FeatureLoader:
                 rows[name].append(real[:: len(real) // _STATISTICS_ROWS_PER_VIDEO + 1].clone())
         for name, standardiser in standardisers.items():
             standardiser.fit(torch.cat(rows[name]))  # type: ignore[operator]
+
+    @torch.no_grad()
+    def adapt_head(self, videos: Sequence[Video]) -> None:
+        """Shows a sample of fused features to a head that takes statistics from them."""
+        if adapt := getattr(self._network.boundary, "adapt", None):
+            rows = []
+            for video in videos[:: -(-len(videos) // _STATISTICS_VIDEOS)]:
+                stride = video.timeline.snippets // _STATISTICS_ROWS_PER_VIDEO + 1
+                thinned = {name: value[::stride] for name, value in self.prepared(video).items()}
+                rows.append(self._network.fusion.fuse(thinned)["feature"])
+            adapt(torch.cat(rows))
 
     @torch.no_grad()
     def prepared(self, video: Video) -> Streams:

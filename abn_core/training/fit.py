@@ -1,97 +1,45 @@
 """`abn-train fit`: from features and annotations to a checkpoint."""
 
-from dataclasses import dataclass, field
+import copy
+import math
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
-from abn_core.config import ExtractorConfig, ModelConfig
-from abn_core.errors import AbnError, UsageError, name_some
-from abn_core.formats.annotations import read_annotations
-from abn_core.formats.annotations.records import Annotations, VideoTruth
-from abn_core.formats.checkpoint import read_config, read_split
-from abn_core.formats.features import FeatureOrder, check_extractor, find_features
-from abn_core.formats.video_names import match_names
+from abn_core.config import ExtractorConfig, ModelConfig, NetworkConfig
+from abn_core.formats.checkpoint import CONFIG_FILE, is_checkpoint, read_config, read_split
+from abn_core.formats.features import check_extractor
 from abn_core.model.extractors.text import embed_vocabulary
 from abn_core.model.network import Network, load_network
 from abn_core.presets import Recipe, TrainingConfig, load_recipe
+from abn_core.support.atomic import write_text
 from abn_core.support.console import log
 from abn_core.support.digests import digest
-from abn_core.training.batches import video_samples
+from abn_core.training.batches import Sampler, video_samples
+from abn_core.training.calibrating import calibrate
 from abn_core.training.corpus import (
     FeatureLoader,
     Video,
+    action_seconds,
     describe_split,
     feature_shape,
     features_digest,
-    pair_videos,
-    refuse_width_first,
-    report_unusable_segments,
 )
+from abn_core.training.folds import FOLDS_FOLDER, CrossValidation, cross_validate
+from abn_core.training.joining import JoinedWindows
 from abn_core.training.loop import Job, Trainer, epoch_steps, training_device
-from abn_core.training.predict import validation_scores
+from abn_core.training.predict import held_out_predictions, validation_scores
 from abn_core.training.sizing import check_time_axis, network_config
+from abn_core.training.splitting import FitOptions, split_videos
 
 _AUTO_STEPS, _AUTO_EPOCHS = 3000, (5, 20)
-
-
-@dataclass(frozen=True)
-class FitOptions:
-    preset: str = "auto"
-    training_subset: str = "training"
-    validation_subset: str | None = None
-    under_class: str | None = None
-    start_from: Path | None = None
-    snippets_per_second: float | None = None
-    training: dict[str, Any] = field(default_factory=dict)
-    columns: str | None = None
-    feature_order: FeatureOrder | None = None
-
-
-def _validation_truths(
-    annotations: Annotations, training: dict[str, VideoTruth], name: str | None
-) -> dict[str, VideoTruth]:
-    if name is None:
-        return {
-            key: each for key, each in annotations.videos.items() if each.subset == "validation" and key not in training
-        }
-    truths = annotations.subset(name)
-    if truths.keys() & training.keys():
-        raise UsageError("The validation subset must differ from the training subset. Leave it out to hold videos out.")
-    return truths
-
-
-def _hold_out(videos: list[Video], share: float) -> tuple[list[Video], list[Video]]:
-    """The same videos whatever the seed, so that runs can be compared."""
-    with_actions = sorted((video for video in videos if video.actions()[1]), key=lambda video: digest(video.name))
-    held = {
-        video.name for video in with_actions[: min(len(with_actions) - 1, max(1, round(share * len(with_actions))))]
-    }
-    log.info("No validation videos are named, so %d of %d are held out to choose the epoch.", len(held), len(videos))
-    return [video for video in videos if video.name not in held], [video for video in videos if video.name in held]
-
-
-def _read_videos(features: Path, annotations_path: Path, options: FitOptions) -> tuple[list[Video], list[Video]]:
-    annotations = read_annotations(annotations_path, options.columns)
-    sources = find_features(features, options.feature_order)
-    if strangers := sorted(sources.keys() - set(match_names(annotations.videos, sources).values())):
-        log.warning("%d feature files have no annotations and are left out: %s.", len(strangers), name_some(strangers))
-    annotations = annotations.under_class(options.under_class)
-    truths = annotations.subset(options.training_subset)
-    videos = pair_videos(
-        truths | _validation_truths(annotations, truths, options.validation_subset),
-        sources,
-        options.snippets_per_second,
-    )
-    refuse_width_first(videos)
-    report_unusable_segments(videos)
-    training = [video for video in videos if video.name in truths]
-    if not any(video.actions()[1] for video in training):
-        raise AbnError(f"No training video in {annotations_path} has both features and a segment. Annotate some.")
-    return training, [video for video in videos if video.name not in truths]
+_STEPS_PER_ROOT_SEGMENT, _JOINED_EPOCHS = 38, 10
+_CALIBRATING_SEGMENTS = 20  # with fewer in the validation videos, folds of the training videos add theirs
 
 
 def _served_extractor(network: Network, videos: list[Video]) -> ExtractorConfig | None:
@@ -111,7 +59,9 @@ def new_network(
     )
     if vocabulary is not None:
         network.fusion.vocabulary.copy_(vocabulary)
-    FeatureLoader(network).fit_standardisers(videos)
+    loader = FeatureLoader(network)
+    loader.fit_standardisers(videos)
+    loader.adapt_head(videos)
     return network, _served_extractor(network, videos)
 
 
@@ -121,19 +71,75 @@ def _fine_tuned_network(
     source, extractor = load_network(checkpoint), read_config(checkpoint).extractor
     for video in videos:
         check_extractor(video.extractor, extractor, video.source.path, f"the features of {checkpoint}")
-    network = Network(source.config.changed(classes=classes))
+    network = Network(source.config.changed(classes=classes, calibration=None))
     keeps_classes = classes == source.config.classes
     weights = {key: value for key, value in source.state_dict().items() if keeps_classes or "classifier" not in key}
     network.load_state_dict(weights, strict=False)
     return network, _served_extractor(network, videos)
 
 
+def _sampler(
+    loader: FeatureLoader, network: NetworkConfig, training: TrainingConfig, videos: Sequence[Video]
+) -> tuple[Sampler, int]:
+    """What makes an epoch's windows from some of `videos`, and how many epochs `auto` gives it."""
+    if network.time_axis.kind != "levels":
+        sampler = partial(video_samples, loader=loader, network=network, training=training)
+        steps = epoch_steps(len(sampler(videos)), training)
+        return sampler, int(np.clip(_AUTO_STEPS // steps, *_AUTO_EPOCHS))
+    # Joined windows never repeat, so it is the annotations that run out, and with few it soon learns them by heart.
+    total_steps = _STEPS_PER_ROOT_SEGMENT * math.sqrt(len(action_seconds(videos)))
+    count = training.batch_windows * math.ceil(total_steps / _JOINED_EPOCHS)
+    epochs = max(_AUTO_EPOCHS[0], round(total_steps / epoch_steps(count, training)))
+    return lambda some: JoinedWindows(some, loader, network, training).samples(count), epochs
+
+
+def _store_calibration(job: Job, loader: FeatureLoader, validation: list[Video], folds: CrossValidation | None) -> None:
+    predictions = held_out_predictions(load_network(job.output), loader, validation)
+    held = validation + (folds.videos if folds else [])
+    if not held:
+        log.warning("One annotated video leaves none to hold out, so scores are not calibrated. Annotate another.")
+        return
+    truths = {video.name: video.truth for video in held}
+    hours = sum(video.timeline.duration_seconds for video in held) / 3600
+    head = job.network.config.head
+    calibration = calibrate(truths, predictions | (folds.predictions if folds else {}), hours, head.scores_each_class)
+    config = job.config.changed(network={"calibration": calibration.model_dump()})
+    write_text(job.output / CONFIG_FILE, config.model_dump_json(indent=1) + "\n")
+    log.info("Calibrated on %d segments in %d held-out videos.", calibration.segments, len(held))
+    shutil.rmtree(job.output / FOLDS_FOLDER, ignore_errors=True)
+
+
+def _is_calibrated(checkpoint: Path) -> bool:
+    network = read_config(checkpoint).network if is_checkpoint(checkpoint) else None
+    return bool(network and network.calibration)
+
+
+def _train_for_events(
+    job: Job,
+    loader: FeatureLoader,
+    sampler: Sampler,
+    videos: list[Video],
+    validation: list[Video],
+    device: torch.device,
+) -> None:
+    untrained = replace(job, network=copy.deepcopy(job.network))  # resuming changes the job's own
+    needs_folds = not validation or len(action_seconds(validation)) < _CALIBRATING_SEGMENTS
+    # So few validation videos would choose an epoch by chance, so the folds decide how long it trains.
+    trainer, folds = Trainer(replace(job, validate=None) if needs_folds else job, device), None
+    trainer.claim_output()
+    if _is_calibrated(job.output):
+        return
+    if needs_folds:
+        folds = cross_validate(untrained, videos, sampler, loader, device)
+    trainer.train(folds.best_epoch if folds else job.training.epochs)
+    if trainer.rank == 0:
+        _store_calibration(job, loader, validation, folds)
+
+
 def fit(features: Path, annotations: Path, output: Path, options: FitOptions) -> None:
     recipe = load_recipe(options.preset)
     training = TrainingConfig.parse(recipe.training | options.training, f"{options.preset}, [training]")
-    videos, validation = _read_videos(features, annotations, options)
-    if not any(video.actions()[1] for video in validation):
-        videos, validation = _hold_out(videos, training.validation_share)
+    videos, validation = split_videos(features, annotations, options, training)
     feature_shape(videos + validation)  # refuses validation features from another extractor
     classes = tuple(sorted({label for video in videos for label in video.actions()[1]} - {""}))
     if classes and (unnamed := sum(video.actions()[1].count("") for video in videos)):
@@ -145,26 +151,27 @@ def fit(features: Path, annotations: Path, output: Path, options: FitOptions) ->
         network, extractor = new_network(recipe, videos, classes)
     check_time_axis(network.config, videos)
     loader, config = FeatureLoader(network), ModelConfig(extractor=extractor, network=network.config)
-    samples = video_samples(videos, loader, network.config, training)
+    sampler, auto_epochs = _sampler(loader, network.config, training, videos)
+    samples = sampler(videos)
     if recipe.auto and "epochs" not in recipe.training | options.training:
-        training = training.changed(
-            epochs=int(np.clip(_AUTO_STEPS // epoch_steps(len(samples), training), *_AUTO_EPOCHS))
-        )
-    boundary = network.config.boundary
+        training = training.changed(epochs=auto_epochs)
     log.info(
-        "Training on %d videos (%d windows, T = %d, D = %d, %d classes), validating on %d.",
-        *(len(videos), len(samples), boundary.window_steps, boundary.max_duration_steps, len(classes), len(validation)),
+        "Training on %d videos (%d windows of %d steps, %d classes), validating on %d.",
+        *(len(videos), len(samples), network.config.boundary.window_steps, len(classes), len(validation)),
     )
-    data = [
-        repr((each.name, each.timeline, each.truth.segments.tolist(), each.truth.labels))
-        for each in videos + validation
-    ]
+    everything = videos + validation
+    data = [repr((each.name, each.timeline, each.truth.segments.tolist(), each.truth.labels)) for each in everything]
     identity = digest(config.model_dump_json(), training.model_dump_json(), str(options.start_from), *data)
-    validate = partial(validation_scores, loader=loader, videos=validation) if validation else None
     split = describe_split(videos, validation, read_split(options.start_from) if options.start_from else None)
-    job = Job(
-        network, config, training, samples, validate, identity, features_digest(videos + validation), split, output
-    )
+
+    def validate(averaged: Network, _: int) -> dict[str, float]:
+        return validation_scores(averaged, loader, validation, training.goal)
+
+    validator = validate if validation else None
+    job = Job(network, config, training, samples, validator, identity, features_digest(everything), split, output)
     with training_device() as device:
-        Trainer(job, device).run()
+        if training.goal == "events":
+            _train_for_events(job, loader, sampler, videos, validation, device)
+        else:
+            Trainer(job, device).run()
     log.info("The best epoch is in %s.", output)

@@ -49,7 +49,8 @@ class Job:
     config: ModelConfig
     training: TrainingConfig
     samples: Sequence[SampleMaker]
-    validate: Callable[[Network], dict[str, float]] | None  # "AUC" picks the best epoch; without it the last wins
+    # Given the network and the epoch. Its last figure picks the best epoch; without it, the last epoch wins.
+    validate: Callable[[Network, int], dict[str, float]] | None
     identity: str  # of the annotations and the settings, so that only the same run is resumed
     features_digest: str  # and on the same features
     split: Split
@@ -74,6 +75,11 @@ def training_device() -> Iterator[torch.device]:
         torch.set_flush_denormal(True)  # masked attention makes many, and they slow a CPU by a fifth
         stack.callback(torch.set_flush_denormal, False)
         yield device
+
+
+def wait_for_other_processes() -> None:
+    if distributed.is_initialized():
+        distributed.barrier()
 
 
 class _Losses(nn.Module):
@@ -141,7 +147,7 @@ class Trainer:
     def _parts(self) -> dict[str, Any]:
         return {"network": self.network, "averaged": self.averaged, "optimizer": self.optimizer, "scaler": self.scaler}
 
-    def resume(self) -> None:
+    def _resume(self) -> None:
         path = self.job.output / STATE_FILE
         if not path.exists():
             refuse_existing_model(self.job.output)
@@ -214,27 +220,38 @@ class Trainer:
 
     def _finish_epoch(self, terms: dict[str, float]) -> None:
         job = self.job
-        recall = job.validate(self.averaged.eval()) if job.validate else {}
-        if is_best := (score := recall.get("AUC", self.finished_epochs)) > self.best_score:
+        scores = job.validate(self.averaged.eval(), self.finished_epochs) if job.validate else {}
+        # A tie goes to the later epoch: a few easy videos are all found long before the scores settle.
+        if is_best := (score := [self.finished_epochs, *scores.values()][-1]) >= self.best_score:
             self.best_score = score
             save_checkpoint(self.averaged, job.config, job.output)
         self._save_state()
         scalars = {f"loss/{name}": value for name, value in terms.items()}
-        scalars |= {f"validation/{name}": value for name, value in recall.items()}
+        scalars |= {f"validation/{name}": value for name, value in scores.items()}
         _log_for_tensorboard(job.output / "tensorboard", self.finished_epochs, scalars)
-        figures = [f"{name} {value:.3f}" for name, value in terms.items()] + [f"{k} {v:.1f}" for k, v in recall.items()]
+        figures = [f"{name} {value:.3f}" for name, value in terms.items()] + [f"{k} {v:.1f}" for k, v in scores.items()]
         saved = " (saved)" if is_best else ""
         log.info("Epoch %d/%d: %s%s", self.finished_epochs, job.training.epochs, ", ".join(figures), saved)
 
-    def run(self) -> None:
-        self.resume()
+    def claim_output(self) -> None:
+        """Takes up an earlier run there, or marks the folder, so that a kill in the first epoch is resumed too."""
+        self._resume()
+        wait_for_other_processes()
         if self.rank == 0 and self.finished_epochs == 0:
-            self._save_state()  # claims the folder, so that a kill in the first epoch is resumed too
+            self._save_state()
         if self.rank == 0:
             write_text(self.job.output / SPLIT_FILE, self.job.split.model_dump_json(indent=1) + "\n")
+
+    def train(self, last_epoch: int) -> None:
+        """The schedule is that of all the job's epochs, wherever it stops."""
         self._start_schedules()
-        while self.finished_epochs < self.job.training.epochs:
+        while self.finished_epochs < last_epoch:
             terms = self._train_epoch(self.finished_epochs)
             self.finished_epochs += 1
             if self.rank == 0:
                 self._finish_epoch(terms)
+        wait_for_other_processes()
+
+    def run(self) -> None:
+        self.claim_output()
+        self.train(self.job.training.epochs)

@@ -2,31 +2,35 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 
-from abn_core.evaluation.metrics import PROTOCOLS, recall_curve, recall_scores
+from abn_core.evaluation.metrics import PROTOCOLS, precision_scores, recall_curve, recall_scores
 from abn_core.formats.annotations.records import Annotations
 from abn_core.formats.checkpoint import Split, read_config, read_split
 from abn_core.formats.features import FeatureOrder, FeatureSource, check_extractor, find_features
 from abn_core.formats.results import Predicted, Predictions
 from abn_core.formats.video_names import match_names, without_video_suffix
 from abn_core.model.network import Network, load_network
-from abn_core.proposals.suppression import Quota, listing_quota
+from abn_core.proposals.events import Strictness, event_rule, listed_rows, warn_if_unproven
+from abn_core.proposals.suppression import Quota
 from abn_core.support.console import log
 from abn_core.training.corpus import FeatureLoader, Video, pair_videos
 from abn_core.training.sizing import check_time_axis
+
+_LISTED, _HELD_OUT_ROWS_PER_SEGMENT = 100, 5
 
 
 @dataclass(frozen=True)
 class PredictOptions:
     subset: str | None = None  # unset: the videos that the model did not train on
-    top_k: int | None = None  # unset: the best hundred, and every confident one
+    top_k: int | None = None  # unset: the best hundred, and every event
     suppression: str | None = None
     snippets_per_second: float | None = None
     feature_order: FeatureOrder | None = None
+    strictness: Strictness = field(default_factory=Strictness)
 
 
 def predict(network: Network, loader: FeatureLoader, video: Video, quota: Quota) -> Predicted:
@@ -34,9 +38,25 @@ def predict(network: Network, loader: FeatureLoader, video: Video, quota: Quota)
     return Predicted(found.segments, found.scores, [classes[index] for index in found.class_indices])
 
 
-def validation_scores(network: Network, loader: FeatureLoader, videos: Sequence[Video]) -> dict[str, float]:
+def held_out_predictions(network: Network, loader: FeatureLoader, videos: Sequence[Video]) -> dict[str, Predicted]:
+    counts = (max(_LISTED, _HELD_OUT_ROWS_PER_SEGMENT * len(video.truth.labels)) for video in videos)
+    return {
+        video.name: predict(network, loader, video, Quota(count)) for video, count in zip(videos, counts, strict=True)
+    }
+
+
+def mean_precision(videos: Sequence[Video], predictions: dict[str, Predicted]) -> float:
+    """Over tIoU 0.3 to 0.7."""
+    truths = {video.name: video.truth for video in videos}
+    return precision_scores(truths, predictions, PROTOCOLS["thumos"])["average_mAP"]
+
+
+def validation_scores(network: Network, loader: FeatureLoader, videos: Sequence[Video], goal: str) -> dict[str, float]:
+    """The figure that picks the epoch comes last."""
+    if goal == "events":
+        return {"mAP": mean_precision(videos, held_out_predictions(network, loader, videos))}
     protocol = PROTOCOLS["activitynet"]
-    predictions = {video.name: predict(network, loader, video, Quota(protocol.reported_counts[-1])) for video in videos}
+    predictions = {video.name: predict(network, loader, video, Quota(_LISTED)) for video in videos}
     return recall_scores(recall_curve({video.name: video.truth for video in videos}, predictions, protocol), protocol)
 
 
@@ -75,6 +95,13 @@ def predict_from_checkpoint(
         check_extractor(video.extractor, extractor, video.source.path, f"the features of {checkpoint}")
     check_time_axis(network.config, videos)
     network.to("cuda" if torch.cuda.is_available() else "cpu")
-    loader, quota = FeatureLoader(network), listing_quota(options.top_k, network.config.decoding.confident_score)
-    found = {_result_name(video.name, video.key): predict(network, loader, video, quota) for video in videos}
-    return Predictions(found, list(itertools.starmap(_result_name, trained.items())) if split else None, is_ours=True)
+    rule, loader, found = event_rule(network.config, options.strictness), FeatureLoader(network), {}
+    warn_if_unproven(network.config.calibration, options.strictness)
+    quota = Quota(options.top_k) if options.top_k else Quota(_LISTED, rule.lowest_threshold)
+    for video in videos:
+        marked = predict(network, loader, video, quota).marked(rule)
+        assert marked.is_event is not None
+        found[_result_name(video.name, video.key)] = marked.take(listed_rows(marked.is_event, quota.count))
+    trained_names = list(itertools.starmap(_result_name, trained.items())) if split else None
+    seconds = {_result_name(video.name, video.key): video.timeline.duration_seconds for video in videos}
+    return Predictions(found, trained_names, is_ours=True, video_seconds=seconds)

@@ -7,11 +7,18 @@ import numpy as np
 
 from abn_core.config import FeatureShape, NetworkConfig, head_class
 from abn_core.errors import AbnError
+from abn_core.model.heads import Lengths
 from abn_core.parts import HEADS
 from abn_core.presets import Recipe
 from abn_core.proposals.windows import MIN_ACTION_STEPS
 from abn_core.support.settings import merged
 from abn_core.training.corpus import Video, action_seconds
+
+
+def _lengths(videos: Sequence[Video], rate: float) -> Lengths:
+    labels, seconds = np.array([label for video in videos for label in video.actions()[1]]), action_seconds(videos)
+    by_class = {label: seconds[labels == label] for label in np.unique(labels).tolist()}
+    return Lengths(by_class, np.array([video.timeline.duration_seconds for video in videos]), rate)
 
 
 def network_config(
@@ -26,8 +33,7 @@ def network_config(
             sections["fusion"] = None  # one stream: there is nothing to fuse
     defaults: dict[str, Any] = {"time_axis": {"step_seconds": 1 / rate}}
     if recipe.auto and (kind := recipe.boundary.get("kind")) in HEADS:
-        video_seconds = np.array([video.timeline.duration_seconds for video in videos])
-        defaults = head_class(kind).sized(action_seconds(videos), video_seconds, rate)
+        defaults = head_class(kind).sized(_lengths(videos, rate))
     if "window_steps" in recipe.boundary and "boundary" in defaults:
         defaults["boundary"]["max_duration_steps"] = recipe.boundary["window_steps"]
     return NetworkConfig.parse(merged(defaults, sections) | {"inputs": shape, "classes": classes}, "The recipe")

@@ -3,7 +3,7 @@
 from abn_client import Model
 
 with Model() as model:
-    print(model.infer("video.mp4").highlights())
+    print(model.infer("video.mp4").events)
 """
 
 import importlib

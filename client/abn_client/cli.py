@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from abn_core.cli import FalseAlarms, MinScore, OnlyEvents, Recall
 from abn_core.errors import AbnError, UsageError
 from abn_core.limits import MAX_TOP_K
 from abn_core.parts import ENGINES
@@ -20,12 +21,14 @@ if TYPE_CHECKING:
 app = new_app("Find when actions start and end in video, in this process or through Triton.")
 
 Inputs = Annotated[list[Path], typer.Argument(metavar="INPUT...", help="Video files, or folders of them.")]
-RepositoryPath = Annotated[Path | None, typer.Option(help="From `abn-export`, or a checkpoint. Default: the starter.")]
+RepositoryPath = Annotated[
+    Path | None,
+    typer.Option("--repository", "--checkpoint", help="From `abn-export` or `abn-train`. Default: the starter."),
+]
 Urls = Annotated[list[str] | None, typer.Option(help="A Triton server; repeat it to share the load and fail over.")]
 Profile = Annotated[Literal["fast", "default", "accurate"], typer.Option(help="How much work a second of video gets.")]
 RunnerName = Annotated[str, typer.Option(help=f"What runs it without --url: auto, {', '.join(ENGINES)}.")]
 Labels = Annotated[str | None, typer.Option(help="Comma-separated names, or a file with one a line.")]
-MinScore = Annotated[float | None, typer.Option(min=0, max=1, help="Default: the model's bar for confident.")]
 Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run as a Ray Data job; `local` starts a Ray.")]
 Timeout = Annotated[float, typer.Option(min=0.1, help="Seconds allowed for one request to a server.")]
 SharedMemory = Annotated[bool, typer.Option(help="Pass frames to a local server through shared memory.")]
@@ -80,8 +83,11 @@ def infer(
     inputs: Inputs,
     repository: RepositoryPath = None,
     url: Urls = None,
-    top_k: Annotated[int | None, typer.Option(min=1, max=MAX_TOP_K, help="List this many, confident or not.")] = None,
+    top_k: Annotated[int | None, typer.Option(min=1, max=MAX_TOP_K, help="List this many, events or not.")] = None,
+    events: OnlyEvents = False,
     min_score: MinScore = None,
+    recall: Recall = None,
+    false_alarms: FalseAlarms = None,
     labels: Labels = None,
     query: Annotated[str | None, typer.Option(help="Rank the segments for this phrase.")] = None,
     output_format: Annotated[
@@ -113,6 +119,7 @@ def infer(
     from abn_client.outputs.listing import Selection
     from abn_client.outputs.rendering import FORMATS
     from abn_client.pipeline.whole_video import Request
+    from abn_core.proposals.events import Strictness
 
     if duration and (len(inputs) > 1 or inputs[0].is_dir()):
         raise UsageError("--duration describes one feature file. For several, give --feature-rate.")
@@ -122,8 +129,16 @@ def infer(
     if output and labels and output.exists() and os.path.exists(labels) and output.samefile(labels):  # noqa: PTH110
         raise AbnError(f"{output} is an input of this run. Choose another path for the output.")
     options = InferOptions(
-        Request(top_k, _label_names(labels), query, max_window, min_score, at_least, frame_rate),
-        Selection(min_score, is_count_given=top_k is not None, is_ranking=query is not None),
+        Request(
+            top_k,
+            _label_names(labels),
+            query,
+            max_window,
+            Strictness(min_score, recall, false_alarms),
+            at_least,
+            frame_rate,
+        ),
+        Selection(min_score, is_count_given=top_k is not None, is_ranking=query is not None, only_events=events),
         format_name,
         output,
         clips,
@@ -166,6 +181,8 @@ def stream(
     repository: RepositoryPath = None,
     url: Urls = None,
     min_score: MinScore = None,
+    recall: Recall = None,
+    false_alarms: FalseAlarms = None,
     labels: Labels = None,
     max_window: Annotated[
         float, typer.Option(min=1, max=3600, help="Seconds. Longer finds longer actions, later.")
@@ -187,15 +204,17 @@ def stream(
     client_cert: Pem = None,
     client_key: Pem = None,
 ) -> None:
-    """Print final proposals as JSON lines while a video is still arriving."""
+    """Print events as JSON lines while a video is still arriving."""
     from abn_client.model import Model
     from abn_client.pipeline.streaming import stream_lines
     from abn_client.video.live import LiveOptions, LiveSource
+    from abn_core.proposals.events import Strictness
 
+    strictness = Strictness(min_score, recall, false_alarms)
     options = LiveOptions(follow, reconnect, max_lag, live, frame_rate, None if url else ca_cert)
     with Model(_source(context)) as model:
         footage = LiveSource(source, model.pipeline.extractor, options)
-        for line in stream_lines(model.pipeline, footage, max_window, _label_names(labels), min_score):
+        for line in stream_lines(model.pipeline, footage, max_window, _label_names(labels), strictness):
             print(json.dumps(line), flush=True)
 
 

@@ -4,7 +4,6 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -16,6 +15,7 @@ from abn_client.runners.base import ModelChangedError
 from abn_client.runners.endpoint import ConnectionOptions
 from abn_client.video.inputs import find_inputs
 from abn_core.formats.words import given_labels
+from abn_core.proposals.events import Strictness
 from abn_core.support.console import log
 
 PathLike = str | os.PathLike[str]
@@ -78,6 +78,8 @@ class Model:
         *,
         top_k: int | None = None,
         min_score: float | None = None,
+        recall: float | None = None,
+        false_alarms_per_hour: float | None = None,
         labels: Sequence[str] | PathLike | None = None,
         query: str | None = None,
         max_window_seconds: float | None = None,
@@ -88,8 +90,10 @@ class Model:
 
         Args:
             video: A file.
-            top_k: How many proposals to return. Default: the best 100, and every other one that is confident.
-            min_score: The bar for confident. Default: the model's own.
+            top_k: How many proposals to return. Default: every event, and the best others up to 100.
+            min_score: The score that an event must reach. Default: the model's threshold for its class.
+            recall: Instead, the thresholds that found this share of each class in the held-out videos.
+            false_alarms_per_hour: Instead, the threshold that gave no more than this there.
             labels: Names to choose from: a list, a comma-separated string or a file.
             query: A phrase to rank the segments for, instead of labels.
             max_window_seconds: No proposal is longer.
@@ -101,11 +105,12 @@ class Model:
             AbnError: Any other expected failure.
         """
         names = None if labels is None else given_labels(labels)
-        request = Request(top_k, names, query, max_window_seconds, min_score, frames_per_second=frames_per_second)
+        strictness = Strictness(min_score, recall, false_alarms_per_hour)
+        request = Request(top_k, names, query, max_window_seconds, strictness, frames_per_second=frames_per_second)
         result = self.on_one_model(lambda pipeline: pipeline.infer(Path(video), request, progress))
         if result.damage:
             raise DamagedVideoError(result)
-        return result if min_score is None else replace(result, confident_score=min_score)
+        return result
 
     def infer_many(self, videos: PathLike | Iterable[PathLike], **options: Any) -> Iterator[Result]:
         """Yields each video's result in turn, and works on several at once, which is quicker than a loop.

@@ -1,15 +1,14 @@
 """What inference returns."""
 
-import bisect
-from dataclasses import dataclass, field
+import itertools
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from abn_core.errors import AbnError
+from abn_core.proposals.events import EventRule, mark_events
 from abn_core.proposals.search import BoundaryCurves
-
-_SAME_ACTION_SHARE = 0.5  # of the shorter segment
 
 
 @dataclass(frozen=True)
@@ -40,12 +39,14 @@ class Result:
         path: The video.
         duration_seconds: Its measured length.
         proposals: Best first.
-        confident_score: The bar that `highlights` uses.
+        confident_score: The score that an event must reach, unless its class has a threshold of its own.
         fingerprint: Names the model that answered.
         damage: What was wrong with the file, if it could not be read whole.
         curves: The probability of a start and of an end, over time.
         agents: The persons in each snippet, and their shares of the model's attention.
         frames_per_second: The rate at which the video was read.
+        class_thresholds: Those thresholds.
+        classes_may_overlap: Whether events of different classes may cover the same time.
     """
 
     path: Path
@@ -57,26 +58,30 @@ class Result:
     curves: BoundaryCurves | None = field(default=None, repr=False, compare=False)
     agents: Agents | None = field(default=None, repr=False, compare=False)
     frames_per_second: float | None = field(default=None, repr=False, compare=False)
+    class_thresholds: dict[str, float] = field(default_factory=dict, repr=False)
+    classes_may_overlap: bool = field(default=False, repr=False)
 
-    def highlights(self, min_score: float | None = None) -> list[Proposal]:
-        """The confident proposals that mostly do not overlap a better one, in order of time.
+    def event_marks(self, min_score: float | None = None) -> list[bool]:
+        """For each of `proposals`, whether it is an event.
 
         Args:
-            min_score: Another bar than `confident_score`. For a lower one, give it to `infer` too.
+            min_score: One threshold in place of the model's. For a lower one, give it to `infer` too.
         """
-        bar = self.confident_score if min_score is None else min_score
-        kept: list[Proposal] = []  # none lies inside another, so they are in order of their ends as well
-        for each in (each for each in self.proposals if each.score >= bar):
-            first = bisect.bisect_right(kept, each.start_seconds, key=lambda other: other.end_seconds)
-            last = bisect.bisect_left(kept, each.end_seconds, key=lambda other: other.start_seconds)
-            if not any(_is_same_action(each, other) for other in kept[first:last]):
-                bisect.insort(kept, each, key=lambda other: other.start_seconds)
-        return kept
+        rule = EventRule(self.confident_score, self.class_thresholds, self.classes_may_overlap)
+        if min_score is not None:
+            rule = replace(rule, threshold=min_score, class_thresholds={})
+        rows = ((each.start_seconds, each.end_seconds, each.score, each.label) for each in self.proposals)
+        return mark_events(rows, rule)
 
+    def highlights(self, min_score: float | None = None) -> list[Proposal]:
+        """The events, in order of time. `min_score` is as for `event_marks`."""
+        events = itertools.compress(self.proposals, self.event_marks(min_score))
+        return sorted(events, key=lambda each: each.start_seconds)
 
-def _is_same_action(first: Proposal, second: Proposal) -> bool:
-    overlap = min(first.end_seconds, second.end_seconds) - max(first.start_seconds, second.start_seconds)
-    return overlap > _SAME_ACTION_SHARE * min(each.end_seconds - each.start_seconds for each in (first, second))
+    @property
+    def events(self) -> list[Proposal]:
+        """The segments that the model stands behind, each once, in order of time."""
+        return self.highlights()
 
 
 class DamagedVideoError(AbnError):

@@ -11,8 +11,10 @@ import pytest
 
 from abn_client import Model
 from abn_client.pipeline.whole_video import Request
+from abn_client.result import Result
 from abn_core.errors import AbnError
 from abn_core.formats.checkpoint import SPLIT_FILE, Split, read_config
+from abn_core.proposals.events import Strictness
 from abn_core.proposals.windows import Timeline
 from abn_core.support.atomic import write_text
 from abn_export.build.exporter import ExportOptions, export_repository
@@ -62,8 +64,10 @@ def test_a_long_video_loses_no_confident_segment_and_a_query_weighs_every_candid
         ).proposals
 
     ranked = found(Request(top_k=600))
-    assert found(Request(min_score=ranked[249].score)) == ranked[:250]
-    assert found(Request(min_score=1)) == ranked[:100]
+    events = Result(Path(), 2000, ranked, ranked[249].score, "").events
+    assert len(events) > 100
+    assert set(found(Request(strictness=Strictness(ranked[249].score)))) == set(events)
+    assert found(Request(strictness=Strictness(1))) == ranked[:100]
     is_covered = np.zeros(10_000, bool)
     for each in ranked:
         is_covered[round(5 * each.start_seconds) : round(5 * each.end_seconds)] = True

@@ -33,7 +33,7 @@ def test_names_and_labels_stay_text(tmp_path):
         "0.25",
     ]
     assert json.loads(rendered("json", result))["results"][HOSTILE] == [
-        {"segment": [60, 3725.5], "score": 0.5, "label": HOSTILE}
+        {"segment": [60, 3725.5], "score": 0.5, "label": HOSTILE, "event": True}
     ]
     cue = rendered("vtt", result).split("\n\n")[1]
     assert cue.startswith("00:01:00.000 --> 01:02:05.500\n=1+1 &lt;/script&gt;")
@@ -53,9 +53,7 @@ def test_the_command_line_lists_more_on_request(repository, clip):
     assert table.stdout.count("slide") == 5
     assert "backbone" in table.stderr
     assert run("abn-client", "infer", clip, "--repository", repository, "--top-k", 12).stdout.count("slide") == 12
-    assert (
-        "No confident segment" in run("abn-client", "infer", clip, "--repository", repository, "--min-score", 1).stdout
-    )
+    assert "No event" in run("abn-client", "infer", clip, "--repository", repository, "--min-score", 1).stdout
 
 
 def test_labels_from_a_list_a_file_or_a_query(repository, model, clip, tmp_path):

@@ -17,8 +17,9 @@ from abn_core.engines.onnx_runtime import OnnxEngine
 from abn_core.engines.openvino import OpenVinoEngine
 from abn_core.formats.plans import installed
 from abn_core.formats.repository import Repository
-from abn_export.plans import RTX_ENGINE_FILE
+from abn_core.proposals.events import Strictness
 from abn_export.cache import cached_repository
+from abn_export.plans import RTX_ENGINE_FILE
 from abn_export.triton.configs import config_text, model_configs
 from abn_export.triton.server import serving
 from support.footage import write_video
@@ -68,12 +69,15 @@ def test_a_visit_is_found_and_named_embedded_and_through_triton(starter, starter
 def test_a_stream_gives_what_infer_gives(starter, tmp_path):
     video = portrait_video(tmp_path / "visit.mp4", (7, 10), seconds=18)
     source = LiveSource(str(video), starter.pipeline.extractor, LiveOptions())
-    lines = [each for each in stream_lines(starter.pipeline, source, 10, None, 0.3) if each["event"] == "proposal"]
-    expected = table(starter.infer(video, max_window_seconds=10))
-    expected = expected[expected[:, 2] >= 0.3]
-    np.testing.assert_allclose(
-        [(*each["segment"], each["score"]) for each in lines], sorted(expected.tolist()), atol=1e-3
-    )
+    lines = [
+        each
+        for each in stream_lines(starter.pipeline, source, 10, None, Strictness(0.3))
+        if each["event"] == "proposal"
+    ]
+    events = starter.infer(video, max_window_seconds=10, min_score=0.3).events
+    expected = [(each.start_seconds, each.end_seconds, each.score) for each in events]
+    assert expected
+    np.testing.assert_allclose([(*each["segment"], each["score"]) for each in lines], expected, atol=1e-3)
 
 
 @slow

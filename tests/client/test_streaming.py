@@ -15,12 +15,13 @@ from hypothesis import strategies as st
 from abn_client.pipeline.streaming import LiveProposer, stream_lines
 from abn_client.video.live import LiveOptions, LiveSource
 from abn_core.errors import AbnError
+from abn_core.proposals.events import EventRule, Strictness, mark_events
 from abn_core.proposals.search import propose
 from abn_core.proposals.suppression import Quota
 from abn_core.proposals.windows import Timeline
 from abn_export.triton.server import Ports
 from support.footage import action_video
-from support.helpers import CLIP_ACTIONS, command, run, table
+from support.helpers import CLIP_ACTIONS, command, run
 
 MIN_SCORE = 0.02
 
@@ -32,8 +33,11 @@ def recording(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def expected(model, recording):
-    rows = table(model.infer(recording, top_k=5000, max_window_seconds=10))
-    return in_time_order(rows[rows[:, 2] >= MIN_SCORE])
+    return proposal_rows(model.infer(recording, min_score=MIN_SCORE, max_window_seconds=10).events)
+
+
+def proposal_rows(found):
+    return in_time_order([(each.start_seconds, each.end_seconds, each.score) for each in found])
 
 
 def in_time_order(rows):
@@ -46,7 +50,11 @@ def proposals(lines):
 
 def streamed(model, location, **options):
     return stream_lines(
-        model.pipeline, LiveSource(str(location), model.pipeline.extractor, LiveOptions(**options)), 10, None, MIN_SCORE
+        model.pipeline,
+        LiveSource(str(location), model.pipeline.extractor, LiveOptions(**options)),
+        10,
+        None,
+        Strictness(MIN_SCORE),
     )
 
 
@@ -64,17 +72,16 @@ def test_any_chunking_gives_the_batch_result_on_time_in_bounded_memory(model, se
     features = (
         np.random.default_rng(seed).normal(size=(snippets // 7 + 1, width)).repeat(7, 0)[:snippets].astype(np.float32)
     )
-    proposer, found = LiveProposer(pipeline, network, pipeline.labeller.choose(None), MIN_SCORE), []
+    proposer, found = LiveProposer(pipeline, network, pipeline.labeller.choose(None), EventRule(MIN_SCORE)), []
     for at in range(0, snippets, chunk):
         found += (final := proposer.add({"feature": features[at : at + chunk]}))
         assert all(at / 5 - (each.start_seconds + each.end_seconds) / 2 <= proposer.delay_seconds for each in final)
         assert len(proposer._streams["feature"]) <= 5 * 2.3 * max_window + chunk + 5
     found += proposer.finish(snippets / 5)
     best = propose(pipeline.boundary, features, Timeline(snippets, 5, snippets / 5), network, Quota(1, MIN_SCORE))[0]
-    rows = np.c_[best.segments, best.scores][best.scores >= MIN_SCORE]
-    np.testing.assert_allclose(
-        in_time_order([(p.start_seconds, p.end_seconds, p.score) for p in found]), in_time_order(rows), atol=1.1e-3
-    )
+    rows = np.c_[best.segments, best.scores]
+    rows = rows[mark_events(((*row, None) for row in rows), EventRule(MIN_SCORE))]
+    np.testing.assert_allclose(proposal_rows(found), in_time_order(rows), atol=1.1e-3)
 
 
 def test_a_pipe_gives_proposals_before_it_ends(repository, recording, expected):

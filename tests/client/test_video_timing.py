@@ -222,7 +222,7 @@ def test_the_collected_recordings(shared):
     paths = [each.path for each in find_inputs([shared / "cases/video"])]
     assert len(paths) == 8
     for path in paths:
-        video, seconds = read(path)[1], {"picture-gap.ts": 23.2, "bare.mjpeg": 4}.get(path.name, 8)
+        video, seconds = read(path)[1], {"picture-gap.ts": 23, "bare.mjpeg": 4}.get(path.name, 8)
         assert (video.damage, video.duration_seconds) == (
             None,
             pytest.approx(seconds, abs=0.1 if seconds > 8 else 0.01),

@@ -68,11 +68,11 @@ def random_segments(seed, count):
 
 
 @given(st.integers(0, 1000), st.integers(1, 60), st.floats(0, 0.7), st.integers(1, 80))
-@mock.patch("abn_core.proposals.suppression._BLOCK", 7)
 def test_soft_nms_equals_the_loop(seed, count, low_iou, top_k):
     (segments, scores), decoding = random_segments(seed, count), Decoding(low_iou=low_iou)
     lengths = np.diff(segments)[:, 0] / 80
-    kept, final = suppress(Candidates(segments, scores, lengths, scores, scores), decoding, Quota(top_k))
+    with mock.patch("abn_core.proposals.suppression._BLOCK", 7):
+        kept, final = suppress(Candidates(segments, scores, lengths, scores, scores), decoding, Quota(top_k))
     expected = np.array(looped_soft_nms(np.c_[segments, scores, lengths].tolist(), decoding, top_k))
     assert len(kept) == min(count, top_k)
     np.testing.assert_allclose(np.c_[segments[kept], final], expected[:, :3])

@@ -116,7 +116,7 @@ def test_an_unlabelled_segment_is_no_class_and_letter_case_is_none_either(tmp_pa
 
 def test_a_plot_replaces_only_an_earlier_plot(tmp_path):
     truth, notes = saved(tmp_path, "video,start,end\na,1,4\n"), saved(tmp_path, "pip install abn-serve", "notes.png")
-    (predictions := tmp_path / "p.json").write_text(results_json({"a": [result_entry(1, 4, 1, None)]}, []))
+    (predictions := tmp_path / "p.json").write_text(results_json({"a": [result_entry(1, 4, 1, None)]}, {}))
     arguments = ("abn-train", "evaluate", "--annotations", truth, "--predictions", predictions, "--plot")
     for target, cause in ((predictions, "is an input"), (truth, "is an input"), (notes, "did not write it")):
         before = target.read_bytes()

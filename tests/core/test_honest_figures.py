@@ -18,11 +18,14 @@ from abn_core.formats.checkpoint import SPLIT_FILE, Split, read_split
 from abn_core.formats.outside_features import why_width_first
 from abn_core.formats.results import read_predictions, result_entry, results_json
 from abn_core.stages import batch_windows
-from abn_core.training.fit import FitOptions, fit
+from abn_core.training.fit import fit
 from abn_core.training.predict import PredictOptions, predict_from_checkpoint
+from abn_core.training.splitting import FitOptions
 from support.helpers import command, run, saved
 
-SMALL = "[boundary]\nwindow_steps = 16\ntemporal_width = 8\nmatching_width = 8\nmap_width = 4\nbins = 4\n"
+SMALL = (
+    "base = 'context'\n[boundary]\nwindow_steps = 16\ntemporal_width = 8\nmatching_width = 8\nmap_width = 4\nbins = 4\n"
+)
 SMALL += "[training]\nepochs = 2\nbatch_windows = 4\nstretch = 1.0\n"
 
 
@@ -132,7 +135,7 @@ def test_a_full_disk_names_the_file_and_keeps_no_half_of_it(folder):
     done = run("abn-train", "fit", *arguments, cwd=folder, status=1, preexec_fn=limit_files)
     assert "Cannot write model/training-state.pt: File too large. Make room" in done.stderr
     assert not list((folder / "model").iterdir())
-    saved(folder, results_json({"v0": [result_entry(2, 5, 1, "x")]}, []), "p.json")
+    saved(folder, results_json({"v0": [result_entry(2, 5, 1, "x")]}, {}), "p.json")
     with Path("/dev/full").open("wb") as full:
         score = command("abn-train", "evaluate", "--annotations", "labels.csv", "--predictions", "p.json")
         done = subprocess.run(score, cwd=folder, stdout=full, stderr=subprocess.PIPE, text=True)

@@ -27,7 +27,8 @@ def annotated(seconds, segments, rate=5):
 def test_every_preset_builds_a_network_that_proposes(name):
     recipe, shape = load_recipe(name), FeatureShape(environment=32, agents=32, objects=8)
     TrainingConfig.parse(recipe.training, name)
-    recipe = recipe.changed(boundary={"temporal_width": 8, "matching_width": 4, "map_width": 4, "bins": 2})
+    if recipe.boundary.get("kind") != "detection":
+        recipe = recipe.changed(boundary={"temporal_width": 8, "matching_width": 4, "map_width": 4, "bins": 2})
     network = Network(network_config(recipe, shape, [annotated(20, [(2, 8)])], (), 0)).eval()
     streams = {"environment": torch.randn(20, 32), "agents": torch.randn(20, 2, 32), "objects": torch.randn(20, 2, 8)}
     streams |= dict.fromkeys(("agent_scores", "object_scores"), torch.ones(20, 2))
@@ -44,8 +45,8 @@ def test_every_preset_builds_a_network_that_proposes(name):
         (annotated(9000, [(4 * at, 4 * at + 3) for at in range(2000)]), 0.25, 32, 16, 96),
     ],
 )
-def test_auto_sizes_the_network_from_the_data(video, step_seconds, steps, durations, width):
-    config = network_config(load_recipe("auto"), FeatureShape(environment=8), [video], (), 0)
+def test_a_context_network_is_sized_from_the_data(video, step_seconds, steps, durations, width):
+    config = network_config(load_recipe("context"), FeatureShape(environment=8), [video], (), 0)
     sizes = (config.boundary.window_steps, config.boundary.max_duration_steps, config.boundary.temporal_width)
     assert (config.time_axis.step_seconds, *sizes, config.fusion) == (step_seconds, steps, durations, width, None)
 

@@ -14,7 +14,8 @@ from abn_core.formats.features import FeatureSource, read_header, write_features
 from abn_core.model.fusion import Fusion
 from abn_core.model.network import load_network
 from abn_core.proposals.segments import temporal_iou
-from abn_core.training.fit import FitOptions, fit
+from abn_core.training.fit import fit
+from abn_core.training.splitting import FitOptions
 from support.helpers import CLIP_ACTIONS, command, predicted, run, table
 
 

@@ -10,7 +10,8 @@ import tomli_w
 from abn_client import Model
 from abn_core.formats.annotations import read_annotations
 from abn_core.formats.plans import installed
-from abn_core.training.fit import FitOptions, fit
+from abn_core.training.fit import fit
+from abn_core.training.splitting import FitOptions
 from abn_export.build.exporter import ExportOptions, export_repository
 from abn_export.plans import build_engine
 from abn_export.triton.server import serving
@@ -134,7 +135,7 @@ def test_outside_features_train_and_serve(form, dataset, tmp_path):
                 header=",".join(f"f{i}" for i in range(8)),
                 comments="",
             )
-    base = {"npy": "auto", "csv": "bmn", "authors": "aoe-thumos"}[form]
+    base = {"npy": "context", "csv": "bmn", "authors": "aoe-thumos"}[form]
     fusion = {"fusion": NARROW} if form == "authors" else {}
     (tmp_path / "recipe.toml").write_text(
         tomli_w.dumps({"base": base, "boundary": SMALL, "training": {"epochs": 1}} | fusion)

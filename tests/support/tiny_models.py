@@ -79,6 +79,7 @@ def save_all(folder):
         feedforward_width = 16
         sketch_width = 8
         [boundary]
+        kind = "context"
         window_steps = 24
         max_duration_steps = 24
         temporal_width = 16
@@ -91,6 +92,9 @@ def save_all(folder):
         level_ratio = 2
         max_window_seconds = 20
         [training]
+        goal = "proposals"
+        weight_decay = 0.05
+        stretch = 1.3
         epochs = 4
         batch_windows = 8
         learning_rate = 0.01

@@ -30,7 +30,8 @@ class FeatureLayout:
     width: int
     content: slice
     compared: tuple[slice, ...]
-    log_motion: slice | None = None
+    log_motion: slice | None = None  # of the first stream
+    all_motion: slice | None = None  # of every stream
 
 
 @dataclass(frozen=True)
@@ -53,10 +54,24 @@ class Actions:
         return replace(self, segments=segments, ambiguous=ambiguous)
 
 
+@dataclass(frozen=True)
+class Lengths:
+    """Of the training actions and videos, for `auto` to size a head from."""
+
+    action_seconds_by_class: dict[str, np.ndarray]
+    video_seconds: np.ndarray
+    snippets_per_second: float
+
+    @property
+    def action_seconds(self) -> np.ndarray:
+        return np.concatenate(list(self.action_seconds_by_class.values()))
+
+
 class Head(ABC):
     settings_class: ClassVar[type[HeadSettings]] = HeadSettings  # of the `[boundary]` section
     standardises_input: ClassVar[bool] = False  # even when there is no fusion to do it
     reads_time_scale: ClassVar[bool] = False
+    scores_each_class: ClassVar[bool] = False  # segments of different classes are then no rivals
 
     def __init__(self, network: NetworkConfig) -> None:
         self.network = network
@@ -82,7 +97,7 @@ class Head(ABC):
         """The scored segments that one window's outputs offer."""
 
     def new_pool(self, quota: Quota, weigh: Weigher | None = None) -> Pool:
-        return SuppressionPool(self.candidates, self.network.decoding, quota, weigh)
+        return SuppressionPool(self.candidates, self.network.decoding, quota, weigh, self.scores_each_class)
 
     def boundary_curves(self, maps: Arrays) -> tuple[np.ndarray, np.ndarray]:
         """The chance of a start and of an end at each step, for the result page."""
@@ -92,9 +107,9 @@ class Head(ABC):
         """Raises ValueError if the other sections of the network do not suit this head."""
 
     @classmethod
-    def sized(cls, action_seconds: np.ndarray, video_seconds: np.ndarray, snippets_per_second: float) -> dict[str, Any]:
-        """The sections that `auto` fills in from the lengths of the training actions and videos."""
-        return {"time_axis": {"step_seconds": 1 / snippets_per_second}}
+    def sized(cls, lengths: Lengths) -> dict[str, Any]:
+        """The sections of a recipe that `auto` fills in."""
+        return {"time_axis": {"kind": "pyramid", "step_seconds": 1 / lengths.snippets_per_second}}
 
     @property
     def window_values(self) -> int:

@@ -17,6 +17,7 @@ from abn_client.video.inputs import Input, find_feature_inputs, find_inputs
 from abn_core.errors import AbnError, UsageError
 from abn_core.formats.checkpoint import Split
 from abn_core.formats.features import FeatureOrder
+from abn_core.proposals.events import warn_if_unproven
 from abn_core.support.console import log
 from abn_core.support.digests import digest
 from abn_core.support.folders import fitted_path
@@ -77,6 +78,8 @@ def infer_all(
 ) -> bool:
     """Returns whether every input was read whole."""
     manifest = source.manifest()
+    if network := manifest.config.network:
+        warn_if_unproven(network.calibration, options.request.strictness)
     if manifest.config.extractor:
         items = find_inputs(paths, is_own_clip) if options.clips else find_inputs(paths)
     elif options.clips or options.output_format == "html":

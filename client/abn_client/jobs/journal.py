@@ -30,6 +30,8 @@ class Entry(Settings):
     frames_per_second: float | None = added(None)
     selection: Selection | None = added(None)
     is_training_video: bool | None = added(None)
+    class_thresholds: dict[str, float] = added({})
+    classes_may_overlap: bool = added(False)
 
     @classmethod
     def of(cls, listing: Listing, stamp: str, selection: Selection) -> Self:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from abn_client.jobs.journal import Entry, Journal
 from abn_client.outputs.listing import Listing, Selection
-from abn_client.outputs.rendering import FORMATS, Format
+from abn_client.outputs.rendering import FORMATS, Format, version_1_json
 from abn_client.result import Result
 from abn_client.video.inputs import Input
 from abn_core.errors import AbnError
@@ -54,8 +54,8 @@ class PrintedReport(Report):
 
     def add(self, item: Input, stamp: str, result: Result) -> None:
         listing = self._listing(item, result)
-        self._waiting.append(_without_curves(listing) if self._format.lists_all else listing)
-        if not self._format.lists_all:  # JSON and CSV are one document
+        self._waiting.append(_without_curves(listing) if self._format.is_one_document else listing)
+        if not self._format.is_one_document:
             self.flush()
 
     def flush(self) -> None:
@@ -80,11 +80,21 @@ class _SavedReport(Report):
             return False
         if written := self._journal.written(target):
             return digest(content) not in written.digests
-        # Without a record of what was written, as under format version 1, the saved results must give the file again.
-        listings = [self._stored_listing(key, entry) for key in keys if (entry := self._journal.entry(key))]
+        # Format version 1 kept no record of what it wrote, so the file must still list what the journal does.
+        entries = {key: entry for key in keys if (entry := self._journal.entry(key))}
         if self._format is FORMATS["html"]:
-            return not listings  # a page cannot be made again from those, and is not something that people correct
-        return not listings or content != self._format.content(listings)
+            return not entries  # a page cannot be made again from those, and is not something that people correct
+        return not entries or not self._lists_just(content, entries)
+
+    def _lists_just(self, content: bytes, entries: dict[str, Entry]) -> bool:
+        """Whether `content` is what format version 1 wrote for these results, with CSV listing them all."""
+        listings = []
+        for key, entry in entries.items():
+            result = entry.result(Path(entry.source))
+            listings.append(Listing(key, result, self._selection.chosen(result, self._format.is_one_document)))
+        if self._format is FORMATS["json"]:
+            return content == version_1_json(listings).encode()
+        return content == self._format.content(listings)
 
     def _refuse_if_edited(self, target: Path, keys: list[str]) -> None:
         if self._is_edited(target, keys):

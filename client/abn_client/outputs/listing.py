@@ -24,14 +24,15 @@ def clock(seconds: float, decimals: int = 1, with_hours: bool = False) -> str:
 
 @dataclass(frozen=True)
 class Selection:
-    """Programs get every proposal. People get the confident, distinct ones, unless they ask for more."""
+    """Programs get every proposal. People get the events, unless they ask for more."""
 
     min_score: float | None = None
     is_count_given: bool = False
     is_ranking: bool = False
+    only_events: bool = False
 
     def chosen(self, result: Result, lists_all: bool) -> list[Proposal]:
-        if lists_all or self.is_count_given:
+        if (lists_all or self.is_count_given) and not self.only_events:
             return [each for each in result.proposals if each.score >= (self.min_score or 0)]
-        highlights = result.highlights(self.min_score)
-        return sorted(highlights, key=lambda each: -each.score) if self.is_ranking else highlights
+        events = result.highlights(self.min_score)
+        return sorted(events, key=lambda each: -each.score) if self.is_ranking or lists_all else events

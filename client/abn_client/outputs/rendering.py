@@ -6,9 +6,10 @@ import io
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from abn_client.outputs.listing import Listing, clock
-from abn_core.formats.results import RESULTS_KIND, RESULTS_SIGNATURE, result_entry, results_json
+from abn_core.formats.results import RESULTS_KIND, RESULTS_SIGNATURE, describe_run, result_entry, results_json
 from abn_core.support.console import printable
 
 _TIMELINE_CHARACTERS = 32
@@ -22,6 +23,7 @@ class Format:
     kind: re.Pattern[bytes]  # how its files begin
     lists_all: bool = False
     is_per_video: bool = False
+    is_one_document: bool = False  # so it cannot be printed a video at a time
     file_prefix: str = ""
 
     def content(self, listings: list[Listing]) -> bytes:
@@ -46,22 +48,36 @@ def _table(listings: list[Listing]) -> str:
             lines += [f"{span}   {each.score:.2f}  {bar}  {printable(each.label or '')}"]
         if not listing.proposals:
             best = max((each.score for each in result.proposals), default=0)
-            lines += [f"    No confident segment; the best scores {best:.2f}. --top-k 10 lists the best anyway."]
+            lines += [f"    No event; the best proposal scores {best:.2f}. --top-k 10 lists the best anyway."]
         lines += [""]
     return "".join(line.rstrip() + "\n" for line in lines)
 
 
+def _entries(listing: Listing) -> list[dict[str, Any]]:
+    events = {id(each) for each in listing.result.events}
+    return [
+        result_entry(each.start_seconds, each.end_seconds, each.score, each.label, id(each) in events)
+        for each in listing.proposals
+    ]
+
+
 def _json(listings: list[Listing]) -> str:
-    results = {
-        listing.key: [
-            result_entry(each.start_seconds, each.end_seconds, each.score, each.label) for each in listing.proposals
-        ]
-        for listing in listings
-    }
+    results = {listing.key: _entries(listing) for listing in listings}
     damaged = {listing.key: listing.result.damage for listing in listings if listing.result.damage}
     is_known = any(listing.is_training_video is not None for listing in listings)
     trained = [listing.key for listing in listings if listing.is_training_video] if is_known else None
-    return results_json(results, trained, damaged)
+    seconds = {listing.key: listing.result.duration_seconds for listing in listings}
+    described = describe_run((listing.result.fingerprint for listing in listings), seconds, trained)
+    return results_json(results, described | {"incomplete": damaged} if damaged else described)
+
+
+def version_1_json(listings: list[Listing]) -> str:
+    """Without events or the model's name: only to tell whether a stored file was edited."""
+    results = {
+        listing.key: [{key: value for key, value in entry.items() if key != "event"} for entry in _entries(listing)]
+        for listing in listings
+    }
+    return results_json(results, {})
 
 
 def _as_text(cell: str) -> str:
@@ -74,6 +90,8 @@ def _csv(listings: list[Listing]) -> str:
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)  # quoted, as some locales split cells at semicolons
     text.write(",".join(_CSV_COLUMNS) + "\r\n")
     for listing in listings:
+        if not listing.proposals:
+            writer.writerow([_as_text(listing.key), *[""] * (len(_CSV_COLUMNS) - 1)])
         for each in listing.proposals:
             entry = result_entry(each.start_seconds, each.end_seconds, each.score, each.label)
             share = "" if each.label_score is None else round(each.label_score, 4)
@@ -100,9 +118,14 @@ def _html(listings: list[Listing]) -> str:
 
 FORMATS = {
     "table": Format(_table, re.compile(rb".*\n +" + _TABLE_HEADING.encode())),
-    "json": Format(_json, RESULTS_KIND, lists_all=True),
+    "json": Format(_json, RESULTS_KIND, lists_all=True, is_one_document=True),
     # Excel reads a file as UTF-8 only behind a byte order mark.
-    "csv": Format(_csv, re.compile(rb"(\xef\xbb\xbf)?" + ",".join(_CSV_COLUMNS).encode()), True, file_prefix="\ufeff"),
+    "csv": Format(
+        _csv,
+        re.compile(rb"(\xef\xbb\xbf)?" + ",".join(_CSV_COLUMNS).encode()),
+        is_one_document=True,
+        file_prefix="\ufeff",
+    ),
     "vtt": Format(_vtt, re.compile(f"WEBVTT - {RESULTS_SIGNATURE}".encode()), is_per_video=True),
     "html": Format(
         _html, re.compile(f'(?s)<!doctype html>.*"generator" content="{RESULTS_SIGNATURE}'.encode()), is_per_video=True

@@ -9,9 +9,11 @@ import numpy as np
 
 from abn_client.result import Proposal
 from abn_client.runners.base import Runner
+from abn_core.config import NetworkConfig
 from abn_core.errors import UsageError
 from abn_core.formats.words import distinct_words, tokenize
 from abn_core.proposals.candidates import Candidates
+from abn_core.proposals.events import EventRule, Strictness, event_rule
 from abn_core.proposals.pools import Weigher
 from abn_core.proposals.windows import Timeline
 
@@ -74,6 +76,9 @@ class Labeller:
 class Labels:
     def __init__(self, names: Sequence[str], embeddings: np.ndarray | None, is_query: bool = False) -> None:
         self.names, self.embeddings, self.is_query = names, embeddings, is_query
+
+    def event_rule(self, network: NetworkConfig, wanted: Strictness) -> EventRule:
+        return event_rule(network, wanted, has_own_labels=self.embeddings is None)
 
     def weigher(self, embeddings: np.ndarray | None, timeline: Timeline) -> Weigher | None:
         """For a query: how well segments match it, next to the best moment. Every candidate is weighed."""

@@ -1,4 +1,4 @@
-"""`abn-client stream`: final proposals from a source that may never end, in flat memory."""
+"""`abn-client stream`: events from a source that may never end, in flat memory."""
 
 import itertools
 import math
@@ -16,6 +16,8 @@ from abn_client.video.snippets import Group
 from abn_core.config import NetworkConfig
 from abn_core.formats.features import stored_precision
 from abn_core.formats.results import result_entry
+from abn_core.proposals.events import EventRule, Strictness, mark_events, warn_if_unproven
+from abn_core.proposals.pools import open_pool
 from abn_core.proposals.search import window_maps
 from abn_core.proposals.suppression import Quota
 from abn_core.proposals.windows import Timeline, Window, plan_levels
@@ -27,8 +29,8 @@ _MARGIN_SNIPPETS = 2  # resampling reads a little past a window's end
 class LiveProposer:
     """Runs the windows that `infer` would, each as soon as its snippets are there."""
 
-    def __init__(self, pipeline: Pipeline, network: NetworkConfig, labels: Labels, min_score: float) -> None:
-        self._pipeline, self._network, self._labels, self._min_score = pipeline, network, labels, min_score
+    def __init__(self, pipeline: Pipeline, network: NetworkConfig, labels: Labels, rule: EventRule) -> None:
+        self._pipeline, self._network, self._labels, self._rule = pipeline, network, labels, rule
         self._rate = pipeline.extractor.sampling.snippets_per_second
         self._levels = plan_levels(math.inf, network)
         self._upcoming, self._done = [next(level) for level in self._levels], [0] * len(self._levels)
@@ -36,7 +38,7 @@ class LiveProposer:
         # A proposal is final once all that could suppress it is known: those with a middle this near.
         self._rival_seconds = self._upcoming[-1].end_seconds / 2
         self._streams: Arrays = {}
-        self._pool = network.head.new_pool(Quota(1, min_score))
+        self._pool = open_pool(network, Quota(1, rule.lowest_threshold))
         self._snippets, self._dropped, self._final_until = 0, 0, -math.inf
 
     @property
@@ -55,7 +57,11 @@ class LiveProposer:
             return []
         best = self._pool.best()
         middles = best.segments.mean(axis=1)
-        final = best.take((self._final_until <= middles) & (middles < until_seconds) & (best.scores >= self._min_score))
+        is_final = (self._final_until <= middles) & (middles < until_seconds)
+        # Only rivals' places and classes matter, so the others, whose snippets may be gone, are not named from words.
+        names = self._network.classes or ("",)
+        rows = zip(*best.segments.T, best.scores, (names[index] for index in best.class_indices), strict=True)
+        final = best.take(is_final & np.array(mark_events(rows, self._rule), bool))
         self._pool.forget_before(until_seconds - 4 * self._rival_seconds)
         self._final_until = until_seconds
         proposals = self._labels.proposals(final, self._streams.get("embedding"), timeline, self._dropped)
@@ -104,10 +110,11 @@ def stream_lines(
     source: LiveSource,
     max_window_seconds: float,
     label_names: Sequence[str] | None,
-    min_score: float | None,
+    strictness: Strictness,
 ) -> Iterator[dict[str, Any]]:
     network, labels = pipeline.network(max_window_seconds), pipeline.labeller.choose(label_names)
-    min_score = network.decoding.confident_score if min_score is None else min_score
+    rule = labels.event_rule(network, strictness)
+    warn_if_unproven(network.calibration, strictness)
     outputs = ["feature"] if labels.embeddings is None else ["feature", "embedding"]
     events, ends = source.events(), list[float]()
 
@@ -119,7 +126,7 @@ def stream_lines(
 
     for start in events:
         assert isinstance(start, RunStart)
-        proposer = LiveProposer(pipeline, network, labels, min_score)
+        proposer = LiveProposer(pipeline, network, labels, rule)
         if ends:
             yield {"event": "gap", "segment": [round(ends.pop(), 3), round(start.seconds, 3)], "cause": start.cause}
         else:

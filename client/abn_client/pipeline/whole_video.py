@@ -1,8 +1,9 @@
 """A video's way to proposals or features, written once for every runner."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from abn_core.config import ExtractorConfig, NetworkConfig
 from abn_core.errors import AbnError, UsageError
 from abn_core.formats.features import FeatureHeader, FeatureSource, network_streams, stored_precision
 from abn_core.limits import MAX_TOP_K
+from abn_core.proposals.events import EventRule, Strictness, listed_rows
 from abn_core.proposals.search import propose
 from abn_core.proposals.suppression import Quota
 from abn_core.proposals.windows import MIN_ACTION_STEPS, Timeline
@@ -30,11 +32,11 @@ _STORED_STREAMS = ("environment", "agents", "agent_scores", "agent_boxes", "embe
 
 @dataclass(frozen=True)
 class Request:
-    top_k: int | None = None  # unset: the best `at_least`, and every one that reaches the bar
+    top_k: int | None = None  # unset: every event, and the best others until there are `at_least`
     labels: Sequence[str] | None = None
     query: str | None = None
     max_window_seconds: float | None = None
-    min_score: float | None = None  # the bar; unset, the model's own
+    strictness: Strictness = field(default_factory=Strictness)
     at_least: int = 100
     frames_per_second: float | None = None  # of a bare stream
 
@@ -44,13 +46,17 @@ class Request:
         for name in ("max_window_seconds", "frames_per_second"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise UsageError(f"{name} must be above 0, not {value}.")
+        if self.query is not None and self.strictness != Strictness(self.strictness.min_score):
+            raise UsageError(
+                "A query's scores only rank, so they have no recall or false alarms. Give a minimum score."
+            )
 
-    def quota(self, confident_score: float) -> Quota:
+    def quota(self, rule: EventRule) -> Quota:
         if self.top_k:
             return Quota(self.top_k)
-        if self.min_score is None and self.query is not None:
+        if self.strictness.min_score is None and self.query is not None:
             return Quota(self.at_least, share_of_best=_QUERY_BAR)
-        return Quota(self.at_least, confident_score if self.min_score is None else self.min_score)
+        return Quota(self.at_least, rule.lowest_threshold)
 
 
 class Pipeline:
@@ -113,21 +119,33 @@ class Pipeline:
     def _result(self, path: Path, streams: Arrays, timeline: Timeline, request: Request, labels: Labels) -> Result:
         network, embeddings = self.network(request.max_window_seconds), streams.get("embedding")
         self._check_length(path, timeline.duration_seconds, network)
-        confident = network.decoding.confident_score
+        rule = labels.event_rule(network, request.strictness)
         with self.runner.timings.measure("post-processing"):
-            quota, weigh = request.quota(confident), labels.weigher(embeddings, timeline)
+            quota, weigh = request.quota(rule), labels.weigher(embeddings, timeline)
             found, curves = propose(self.boundary, streams["feature"], timeline, network, quota, weigh)
             proposals = labels.proposals(found, embeddings, timeline)
-        if labels.is_query and proposals:
-            confident = _QUERY_BAR * proposals[0].score
+        if labels.is_query and proposals and request.strictness.min_score is None:
+            rule = EventRule(_QUERY_BAR * proposals[0].score)
         agents = None
         if "attention" in streams:
             agents = Agents(timeline.snippets_per_second, streams["agent_boxes"], streams["attention"])
-        fingerprint = self.manifest.fingerprint
-        return Result(path, timeline.duration_seconds, proposals, confident, fingerprint, curves=curves, agents=agents)
+        result = Result(
+            path,
+            timeline.duration_seconds,
+            proposals,
+            rule.threshold,
+            self.manifest.fingerprint,
+            curves=curves,
+            agents=agents,
+            class_thresholds=rule.class_thresholds,
+            classes_may_overlap=rule.classes_may_overlap,
+        )
+        is_listed = listed_rows(result.event_marks(), quota.count)
+        return replace(result, proposals=list(itertools.compress(proposals, is_listed)))
 
     def infer(self, path: Path, request: Request, progress: Progress | None = None) -> Result:
         network, labels = self.network(request.max_window_seconds), self.labeller.choose(request.labels, request.query)
+        labels.event_rule(network, request.strictness)  # what cannot be had fails before the video is read
         wanted = ["feature", "agent_boxes", "attention"]
         if labels.embeddings is not None:
             wanted.append("embedding")

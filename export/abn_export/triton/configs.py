@@ -10,7 +10,7 @@ from tritonclient.grpc import model_config_pb2 as pb
 
 from abn_core.errors import AbnError, first_line
 from abn_core.formats.repository import ASSET_FILES, Manifest, served_name
-from abn_core.stages import StageSpec, TensorSpec, chain_inputs, window_groups
+from abn_core.stages import StageSpec, TensorSpec, chain_inputs, snippets_per_step, window_groups
 from abn_core.support.text_files import read_text
 
 MODEL_CONFIG_FILE = "config.pbtxt"
@@ -101,11 +101,13 @@ def _window_configs(manifest: Manifest) -> list[Any]:
     chain, boundary = manifest.route("snippets"), manifest.stages["boundary"]
     groups = (window_groups(extractor, network),)
     feature = [each for each in chain[-1].outputs if each.name == "feature"]
+    step_snippets = snippets_per_step(extractor, network)
+    settings = {"step_seconds": step_snippets / extractor.sampling.snippets_per_second, "step_snippets": step_snippets}
     join = _python_config(
         "join",
         input=_tensors(feature, leading=groups),
         output=_tensors(boundary.inputs, leading=(1,)),
-        parameters={"step_seconds": {"string_value": repr(1 / extractor.sampling.snippets_per_second)}},
+        parameters={name: {"string_value": repr(value)} for name, value in settings.items()},
     )
     joined = _step("join", {"feature": "feature"}, (each.name for each in boundary.inputs))
     window = _ensemble(

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from abn_core.limits import MAX_COVERAGE_STEPS
-from abn_core.model.heads import Actions, FeatureLayout, Head
+from abn_core.model.heads import Actions, FeatureLayout, Head, Lengths
 from abn_core.model.heads.boundary.coverage import CoveragePool
 from abn_core.model.heads.boundary.decoding import decode_window
 from abn_core.model.heads.boundary.settings import BoundaryConfig
@@ -89,9 +89,12 @@ class _BoundaryHead(Head):
         return super().new_pool(quota, weigh)
 
     @classmethod
-    def sized(cls, action_seconds: np.ndarray, video_seconds: np.ndarray, snippets_per_second: float) -> dict[str, Any]:
-        step_seconds = max(float(np.median(action_seconds)) / _STEPS_PER_TYPICAL_ACTION, 0.5 / snippets_per_second)
-        video_steps = float(np.quantile(video_seconds, 0.9)) / step_seconds
+    def sized(cls, lengths: Lengths) -> dict[str, Any]:
+        action_seconds = lengths.action_seconds
+        step_seconds = max(
+            float(np.median(action_seconds)) / _STEPS_PER_TYPICAL_ACTION, 0.5 / lengths.snippets_per_second
+        )
+        video_steps = float(np.quantile(lengths.video_seconds, 0.9)) / step_seconds
         if video_steps <= _SHORT_VIDEO_STEPS:
             steps = durations = _multiple_of_eight(video_steps, 32, _SHORT_VIDEO_STEPS)
         else:
@@ -104,8 +107,21 @@ class _BoundaryHead(Head):
                 "window_steps": steps,
                 "max_duration_steps": durations,
                 "temporal_width": 96 if len(action_seconds) >= _WIDE_NETWORK_ACTIONS else 64,
+                "matching_width": 48,
+                "map_width": 32,
+                "bins": 12,
+                "dropout": 0.2,
+            },
+            "decoding": {
+                "candidates": "all",
+                "regression_power": 1.0,
+                "classification_power": 0.0,
+                "alpha": 0.2,
+                "low_iou": 0.6,
+                "high_iou": 0.6,
             },
             "time_axis": {
+                "kind": "pyramid",
                 "step_seconds": round(step_seconds, 4),
                 "level_ratio": 3,
                 "max_window_seconds": round(longest_window_seconds, 3),
