@@ -79,7 +79,7 @@ class JoinedWindows:
             filled_steps += window.steps
             if filled_steps == level.steps or random.random() < _CLOSING_SHARE:
                 return pieces
-            video, start_seconds = self._videos[random.integers(len(self._videos))], 0.0
+            video, start_seconds = self._videos[int(random.integers(len(self._videos)))], 0.0
 
     def make(self, level: Window, random: np.random.Generator) -> Sample:
         pieces = self._pieces(level, random)
