@@ -1,5 +1,6 @@
 """`abn-train`. Heavy imports wait inside the commands, so that `--help` is instant."""
 
+import json
 import sys
 from pathlib import Path
 from typing import Annotated, Literal
@@ -12,13 +13,14 @@ from abn_core.support.console import log, new_app, run_app
 
 app = new_app("Train ABN and AOE-Net on stored features, and score them as the papers do.")
 
-Features = Annotated[Path, typer.Option(help="A folder from `abn-client extract`, or of .npy, .csv or .json features.")]
-AnnotationsPath = Annotated[Path, typer.Option(help="ActivityNet-style JSON, a CSV, or a THUMOS folder.")]
+Features = Annotated[Path, typer.Option(help="A folder from `abn-client extract`, or of your own feature files.")]
+AnnotationsPath = Annotated[Path, typer.Option(help="A spreadsheet, JSON, a labelling tool's export, or a folder.")]
 UnderClass = Annotated[str | None, typer.Option(help="Only videos under this node of the annotations' class tree.")]
 FeatureRate = Annotated[float | None, typer.Option(min=1e-3, help="Snippets a second, if durations do not give it.")]
 
 
 Columns = Annotated[str | None, typer.Option(help="What a CSV's headings mean, as in label=verb,subset=partition.")]
+AnnotatedRate = Annotated[float | None, typer.Option(min=0.01, help="At which the annotations count frames.")]
 Order = Annotated[Literal["time-first", "width-first"] | None, typer.Option(help="The axes of .npy and .csv features.")]
 Subset = Annotated[
     str | None, typer.Option(help="training, validation, testing or all. Default: videos that were not trained on.")
@@ -44,6 +46,7 @@ def fit(
     feature_rate: FeatureRate = None,
     feature_order: Order = None,
     columns: Columns = None,
+    frame_rate: AnnotatedRate = None,
 ) -> None:
     """Train a model, keep its best epoch, and calibrate its scores on held-out videos."""
     from abn_core.formats.checkpoint import named_checkpoint
@@ -62,6 +65,7 @@ def fit(
         changes,
         columns,
         feature_order,
+        frame_rate,
     )
     fitting.fit(features, annotations, output, options)
 
@@ -85,11 +89,13 @@ def predict(
     feature_rate: FeatureRate = None,
     feature_order: Order = None,
     columns: Columns = None,
+    frame_rate: AnnotatedRate = None,
 ) -> None:
     """Write events and proposals for annotated videos, in the ActivityNet results format."""
     from abn_core.evaluation.class_scores import join_class_scores
     from abn_core.formats import results
     from abn_core.formats.annotations import read_annotations
+    from abn_core.formats.annotations.source import hints_from
     from abn_core.formats.checkpoint import checkpoint_digest, named_checkpoint
     from abn_core.proposals.events import Strictness
     from abn_core.support.atomic import write_text
@@ -99,7 +105,7 @@ def predict(
         refuse_foreign_file(output, results.RESULTS_KIND, inputs=(annotations, class_scores))
         if output.exists() and results.journal_folder(output).exists():
             raise AbnError(f"{output} holds results of `abn-client infer`. Choose another --output.")
-    known = read_annotations(annotations, columns).under_class(under_class)
+    known = read_annotations(annotations, hints_from(features, columns, frame_rate)).under_class(under_class)
     from abn_core.training.predict import PredictOptions, predict_from_checkpoint
 
     options = PredictOptions(
@@ -110,7 +116,7 @@ def predict(
     videos = {name: each.events() for name, each in found.videos.items()} if events else found.videos
     videos = join_class_scores(videos, class_scores, top_classes) if class_scores else videos
     rows = {name: each.entries() for name, each in videos.items()}
-    described = results.describe_run([checkpoint_digest(checkpoint)], found.video_seconds, found.training_videos)
+    described = results.describe_run([checkpoint_digest(checkpoint)], found.facts, found.training_videos)
     text = results.results_json(rows, described)
     if output:
         write_text(output, text)
@@ -129,7 +135,9 @@ def evaluate(
     under_class: UnderClass = None,
     plot: Annotated[Path | None, typer.Option(help="Also draw the recall curves into this PNG.")] = None,
     report: Annotated[Path | None, typer.Option(help="Also write curves and the worst mistakes as HTML.")] = None,
+    features: Annotated[Path | None, typer.Option(help="Gives the videos' lengths and frame rates.")] = None,
     columns: Columns = None,
+    frame_rate: AnnotatedRate = None,
 ) -> None:
     """Print AR@AN, AUC and mAP, and for events their precision, recall, false alarms and errors in time."""
     from abn_core.evaluation import printing, scoring
@@ -137,6 +145,7 @@ def evaluate(
     from abn_core.evaluation.plot import PLOT_KIND, plot_recall
     from abn_core.evaluation.report import REPORT_KIND, write_report
     from abn_core.formats.annotations import read_annotations
+    from abn_core.formats.annotations.source import Hints, hints_from
     from abn_core.formats.results import read_predictions
     from abn_core.support.overwriting import refuse_foreign_file
 
@@ -145,13 +154,14 @@ def evaluate(
     for path, kind in ((plot, PLOT_KIND), (report, REPORT_KIND)):
         if path:
             refuse_foreign_file(path, kind, inputs=(annotations, predictions))
-    known = read_annotations(annotations, columns)
-    result = scoring.evaluate(known, subset, under_class, read_predictions(predictions), PROTOCOLS[protocol])
+    found = read_predictions(predictions)
+    hints = hints_from(features, columns, frame_rate) if features else Hints(columns, frame_rate, lambda: found.facts)
+    result = scoring.evaluate(read_annotations(annotations, hints), subset, under_class, found, PROTOCOLS[protocol])
     if plot:
         plot_recall(result.curve, plot, result.caveat)
     if report:
         write_report(result, report)
-    print(printing.as_json(result) if output_format == "json" else printing.as_table(result))
+    print(json.dumps(printing.as_dict(result)) if output_format == "json" else printing.as_table(result))
 
 
 @app.command("import")

@@ -1,6 +1,5 @@
 """An evaluation as text."""
 
-import json
 from dataclasses import asdict
 from typing import Any
 
@@ -48,9 +47,9 @@ def _plain(scores: ClassScores) -> dict[str, Any]:
     return {"segments": scores.segments, "events": scores.events} | figures
 
 
-def as_json(result: Evaluation) -> str:
+def as_dict(result: Evaluation) -> dict[str, Any]:
     document: dict[str, Any] = dict(result.scores)
     if result.events:
         classes = {label: _plain(each) for label, each in result.events.classes.items()}
         document["events"] = {"overall": _plain(result.events.overall), "classes": classes}
-    return json.dumps(document | ({"caveat": result.caveat} if result.caveat else {}))
+    return document | ({"caveat": result.caveat} if result.caveat else {})

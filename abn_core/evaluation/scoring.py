@@ -110,9 +110,7 @@ def evaluate(
     truths = truths | {name: VideoTruth(name) for name in strangers}
     events = None
     if all(each.is_event is not None for each in matched.values()):
-        seconds = {
-            name: file.video_seconds[key] for name in truths if (key := pairs.get(name, name)) in file.video_seconds
-        }
+        seconds = {name: facts.seconds for name in truths if (facts := file.facts.get(pairs.get(name, name)))}
         stated = {name: truth.duration_seconds for name, truth in truths.items() if truth.duration_seconds}
         events = score_events(truths, matched, stated | seconds)
     return Evaluation(scores, curve, caveat, events, truths, matched)

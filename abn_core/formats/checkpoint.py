@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Self
 
 from abn_core.config import ModelConfig
-from abn_core.errors import AbnError
+from abn_core.errors import ModelError, OutputError, errors_as
 from abn_core.limits import MAX_SETTINGS_FILE_BYTES
 from abn_core.support.digests import digest, file_digest
 from abn_core.support.settings import FORMAT_VERSION, Settings
@@ -49,20 +49,23 @@ def checkpoint_digest(checkpoint: Path) -> str:
     return digest(*(file_digest(checkpoint / name) for name in CHECKPOINT_FILES))
 
 
+@errors_as(ModelError)
 def read_config(checkpoint: Path) -> ModelConfig:
     path = checkpoint / CONFIG_FILE
     if not path.is_file():
-        raise AbnError(f"{checkpoint} is not a checkpoint: it has no {CONFIG_FILE}. Give the folder that `fit` wrote.")
+        raise ModelError(
+            f"{checkpoint} is not a checkpoint: it has no {CONFIG_FILE}. Give the folder that `fit` wrote."
+        )
     config = ModelConfig.parse(read_json(path, MAX_SETTINGS_FILE_BYTES), path)
     if config.network is None:
-        raise AbnError(f"{path} describes no trained network. Give the folder that `fit` wrote.")
+        raise ModelError(f"{path} describes no trained network. Give the folder that `fit` wrote.")
     return config
 
 
 def refuse_existing_model(output: Path) -> None:
     """A model is replaced only by a better epoch of its own run. Hugging Face models use the same file names."""
     if any((output / name).exists() for name in CHECKPOINT_FILES):
-        raise AbnError(f"{output} already holds a model. Choose another --output.")
+        raise OutputError(f"{output} already holds a model. Choose another --output.")
 
 
 def named_checkpoint(path: Path) -> Path:

@@ -1,27 +1,92 @@
 """Features as other programs store them."""
 
+import pickle
 import re
-from collections.abc import Sequence
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from abn_core.errors import AbnError, first_line
+from abn_core.errors import FeatureError, first_line, name_some
+from abn_core.limits import MAX_FEATURE_FILE_BYTES
+from abn_core.support.console import log
 from abn_core.support.tables import likely_delimiter, read_rows
 from abn_core.support.text_files import read_json, read_text
 
+ARRAY_SUFFIXES, PICKLE_SUFFIXES = (".npy", ".npz", ".pt", ".pth"), (".pkl", ".pickle")
+_FEATURE_KEYS = ("features", "feature", "feats", "feat")
+_CROP_COUNTS = (1, 5, 10)
 _COMPARED = 512  # rows and columns of each table
 _ALIKE_SHARE = 0.85
 
 
-def read_npy(path: Path) -> np.ndarray:
-    try:
-        array = np.lib.format.open_memmap(path, mode="r")
-    except (ValueError, EOFError) as error:
-        raise AbnError(f"{path} is cut short, or is not a plain numeric array ({first_line(error)}).") from None
+def _as_table(array: np.ndarray, path: Path) -> np.ndarray:
     if array.dtype.kind not in "fiu":
-        raise AbnError(f"{path} holds {array.dtype} values. Save the features as floats.")
-    return array
+        raise FeatureError(f"{path} holds {array.dtype} values. Save the features as floats.")
+    if array.ndim != 3:
+        return array
+    axes = [axis for axis in (1, 0) if array.shape[axis] in _CROP_COUNTS]
+    # A video of five or ten snippets looks like crops too. Crops come second more often, and ten is their usual number.
+    axes.sort(key=lambda axis: -array.shape[axis])
+    if len(axes) > 1 and array.shape[0] == array.shape[1] > 1:
+        log.warning("%s has shape %s, so its second axis is taken for crops.", path, list(array.shape))
+    return array.mean(axis=axes[0], dtype=np.float32) if axes else array
+
+
+def _only_array(arrays: Mapping[str, Any], path: Path) -> Any:
+    names = [name for name in arrays if len(arrays) == 1 or str(name).lower() in _FEATURE_KEYS]
+    if len(names) != 1:
+        raise FeatureError(
+            f"{path} holds {name_some(list(map(str, arrays))) or 'nothing'}. Name the one to read 'features'."
+        )
+    return arrays[names[0]]
+
+
+def _load_npz(path: Path) -> np.ndarray:
+    with zipfile.ZipFile(path) as archive:
+        if sum(part.file_size for part in archive.infolist()) > MAX_FEATURE_FILE_BYTES:
+            raise FeatureError(f"{path} unpacks to over {MAX_FEATURE_FILE_BYTES >> 30} GB. Split it.")
+    with np.load(path) as arrays:
+        return np.asarray(_only_array(arrays, path))
+
+
+def _load_torch(path: Path) -> np.ndarray:
+    import torch
+
+    loaded = torch.load(path, map_location="cpu", weights_only=True)
+    tensor = _only_array(loaded, path) if isinstance(loaded, dict) else loaded
+    if not isinstance(tensor, torch.Tensor):
+        raise ValueError(f"it holds a {type(tensor).__name__}")
+    return tensor.detach().float().numpy()
+
+
+def read_array(path: Path) -> np.ndarray:
+    """From NumPy or PyTorch, with any crops averaged. No code in the file is run."""
+    suffix = path.suffix.lower()
+    try:
+        if suffix in PICKLE_SUFFIXES:
+            raise pickle.UnpicklingError
+        if suffix == ".npy":
+            return _as_table(np.lib.format.open_memmap(path, mode="r"), path)
+        return _as_table(_load_npz(path) if suffix == ".npz" else _load_torch(path), path)
+    except pickle.UnpicklingError:
+        raise FeatureError(
+            f"{path} is a pickle, which could run code. If you trust it, convert it: "
+            "`numpy.save('name.npy', pickle.load(open('name.pkl', 'rb')))`, or with `torch.load` for a .pt file."
+        ) from None
+    except (ValueError, EOFError, RuntimeError, OSError, zipfile.BadZipFile, zlib.error) as error:
+        raise FeatureError(f"{path} is cut short, or is not a plain numeric array ({first_line(error)}).") from None
+
+
+def side_by_side(rgb: np.ndarray, flow: np.ndarray, path: Path) -> np.ndarray:
+    """Flow needs one frame more, so it may lack the last snippet."""
+    if rgb.ndim != 2 or flow.ndim != 2 or abs(len(rgb) - len(flow)) > 1:
+        raise FeatureError(f"{path} has shape {list(rgb.shape)}, and its flow {list(flow.shape)}. Extract both again.")
+    count = min(len(rgb), len(flow))
+    return np.concatenate([rgb[:count], flow[:count]], axis=1)
 
 
 def _is_number(cell: str) -> bool:
@@ -51,17 +116,19 @@ def read_csv(path: Path) -> np.ndarray:
         if cells[0].startswith("# "):
             continue
         if not rows and cells[0].lower() in ("", "index", "frame", "time"):
-            raise AbnError(f"{path} has an index column or an empty first cell. Save it without (pandas: index=False).")
+            raise FeatureError(
+                f"{path} has an index column or an empty first cell. Save it without (pandas: index=False)."
+            )
         if not rows and order is None and (order := _column_order(cells)) is not None:
             continue
         try:
             rows.append(np.array(cells, np.float32))
         except ValueError as error:
-            raise AbnError(f"{path}, row {row.line}: not all numbers ({first_line(error)}).") from None
+            raise FeatureError(f"{path}, row {row.line}: not all numbers ({first_line(error)}).") from None
         if len(cells) != len(rows[0] if order is None else order):
-            raise AbnError(f"{path}, row {row.line}: {len(cells)} numbers, unlike the rows above. Save it again.")
+            raise FeatureError(f"{path}, row {row.line}: {len(cells)} numbers, unlike the rows above. Save it again.")
     if not rows:
-        raise AbnError(f"{path} has no rows of numbers.")
+        raise FeatureError(f"{path} has no rows of numbers.")
     return np.stack(rows) if order is None else np.stack(rows)[:, order]
 
 
@@ -76,7 +143,7 @@ def read_authors_json(path: Path, max_slots: int) -> tuple[np.ndarray, np.ndarra
             if rows:
                 values[index, : len(rows)], filled[index, : len(rows)] = np.array(rows, ndmin=2).reshape(-1, width), 1
     except (KeyError, TypeError, ValueError) as error:
-        raise AbnError(
+        raise FeatureError(
             f'{path} is not {{"video_features": [{{"features": [[...]]}}]}} of one width ({first_line(error)}).'
         ) from None
     return values, filled

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal, Self
 
 from abn_core.config import ModelConfig
-from abn_core.errors import AbnError
+from abn_core.errors import ModelError
 from abn_core.formats.checkpoint import Split
 from abn_core.limits import MAX_SETTINGS_FILE_BYTES
 from abn_core.stages import SNIPPET_STAGES, StageSpec
@@ -69,18 +69,18 @@ class Repository:
         root = settled(root)
         versions = cls.versions(root)
         if not versions:
-            raise AbnError(
+            raise ModelError(
                 f"{root} holds no exported model. Make one with `abn-export --checkpoint MODEL --output DIR`."
             )
         if version is not None and version not in versions:
-            raise AbnError(f"{root} has no version {version}. It holds {', '.join(map(str, versions))}.")
+            raise ModelError(f"{root} has no version {version}. It holds {', '.join(map(str, versions))}.")
         version = version or versions[-1]
         path = root / served_name("manifest") / str(version) / ASSET_FILES["manifest"]
         repository = cls(root, version, Manifest.parse(read_json(path, MAX_SETTINGS_FILE_BYTES), path))
         for stage, size in repository.manifest.graph_bytes.items() if is_checked else ():
             graph = repository.graph(stage)
             if not graph.is_file() or graph.stat().st_size != size:
-                raise AbnError(f"{graph} is missing or cut short. Export the repository again.")
+                raise ModelError(f"{graph} is missing or cut short. Export the repository again.")
         return repository
 
     def folder(self, name: str) -> Path:

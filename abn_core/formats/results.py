@@ -11,6 +11,7 @@ import numpy as np
 
 from abn_core.errors import AbnError
 from abn_core.formats.annotations.activitynet import MALFORMED, entry_label, entry_segment
+from abn_core.formats.video_names import VideoFacts
 from abn_core.proposals.events import EventRule, mark_events
 from abn_core.support.folders import fitted_path
 from abn_core.support.settings import FORMAT_VERSION
@@ -19,7 +20,7 @@ from abn_core.support.text_files import read_json
 RESULTS_SIGNATURE = "abn-serve results"
 RESULTS_KIND = re.compile(rb'\{"version": "abn-serve results ')
 TRAINING_VIDEOS_KEY = "training_videos"  # in `external_data`; absent if the model did not record them
-_SECONDS_KEY = "video_seconds"
+_SECONDS_KEY, _RATES_KEY = "video_seconds", "frame_rates"
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Predictions:
     videos: dict[str, Predicted]
     training_videos: list[str] | None = None  # names that the model trained on, if the file says
     is_ours: bool = False
-    video_seconds: dict[str, float] = field(default_factory=dict)  # if the file says
+    facts: dict[str, VideoFacts] = field(default_factory=dict)  # if the file says
 
 
 def journal_folder(output: Path) -> Path:
@@ -81,11 +82,12 @@ def results_json(results: Mapping[str, list[dict[str, Any]]], external_data: Map
 
 
 def describe_run(
-    models: Iterable[str], video_seconds: Mapping[str, float], training_videos: list[str] | None
+    models: Iterable[str], facts: Mapping[str, VideoFacts], training_videos: list[str] | None
 ) -> dict[str, Any]:
     """For `external_data`. `models` are the fingerprints of those that answered."""
-    seconds = {name: round(each, 3) for name, each in video_seconds.items()}
-    described: dict[str, Any] = {"model": ", ".join(sorted(set(models))), _SECONDS_KEY: seconds}
+    seconds = {name: round(each.seconds, 3) for name, each in facts.items()}
+    rates = {name: each.frames_per_second for name, each in facts.items() if each.frames_per_second}
+    described: dict[str, Any] = {"model": ", ".join(sorted(set(models))), _SECONDS_KEY: seconds, _RATES_KEY: rates}
     return described if training_videos is None else described | {TRAINING_VIDEOS_KEY: training_videos}
 
 
@@ -113,10 +115,13 @@ def read_predictions(path: Path) -> Predictions:
         is_event = np.array(marks, bool) if all(isinstance(mark, bool) for mark in marks) else None
         predictions[name] = Predicted(table[:, :2], table[:, 2], labels, is_event)
     extra = document["external_data"] if isinstance(document.get("external_data"), dict) else {}
-    trained, seconds = extra.get(TRAINING_VIDEOS_KEY), extra.get(_SECONDS_KEY)
+    trained = extra.get(TRAINING_VIDEOS_KEY)
     names = list(map(str, trained)) if isinstance(trained, list) else None
-    lengths = seconds.items() if isinstance(seconds, dict) else ()
-    is_ours = str(document.get("version")).startswith(RESULTS_SIGNATURE)
-    return Predictions(
-        predictions, names, is_ours, {name: each for name, each in lengths if isinstance(each, int | float)}
-    )
+    seconds, rates = _positive_numbers(extra.get(_SECONDS_KEY)), _positive_numbers(extra.get(_RATES_KEY))
+    facts = {name: VideoFacts(each, rates.get(name)) for name, each in seconds.items()}
+    return Predictions(predictions, names, str(document.get("version")).startswith(RESULTS_SIGNATURE), facts)
+
+
+def _positive_numbers(table: Any) -> dict[str, float]:
+    pairs = table.items() if isinstance(table, dict) else ()
+    return {name: value for name, value in pairs if isinstance(value, int | float) and value > 0}

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import PureWindowsPath
 
 from abn_core.errors import AbnError, name_some
@@ -14,6 +15,12 @@ _VIDEO_EXTENSIONS = (
 )
 
 VIDEO_SUFFIXES = tuple(f".{name}" for name in _VIDEO_EXTENSIONS.split())
+
+
+@dataclass(frozen=True)
+class VideoFacts:
+    seconds: float
+    frames_per_second: float | None = None
 
 
 def without_video_suffix(name: str) -> str:

@@ -12,8 +12,9 @@ from abn_core.errors import AbnError, UsageError, name_some
 from abn_core.limits import MAX_LABELS, MAX_SETTINGS_FILE_BYTES
 from abn_core.stages import LABEL_TOKENS
 from abn_core.support.console import log
-from abn_core.support.tables import likely_delimiter, read_rows
+from abn_core.support.tables import as_table_text, likely_delimiter, read_rows
 from abn_core.support.text_files import read_json, read_text
+from abn_core.support.workbooks import WORKBOOK_SUFFIX, sheet_rows
 
 _LABEL_NOUNS = ("label", "action", "class", "type", "category", "activity")
 LABEL_HEADINGS = (*_LABEL_NOUNS, *(f"{each}name" for each in _LABEL_NOUNS))
@@ -24,7 +25,9 @@ _LOOKS_LIKE_A_PATH = re.compile(r"[^,]*[/\\][^,]*|[^,]+\.[A-Za-z]\w{0,5}")
 
 def tidy(text: str) -> str:
     """One spelling for text that looks the same: composed accents and single plain spaces."""
-    return " ".join(unicodedata.normalize("NFC", text).replace("\u200b", "").replace("\ufeff", "").split())
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", text).replace("\u200b", "").replace("\ufeff", "")
+    return " ".join(text.split())
 
 
 def distinct_words(words: Iterable[str], origin: str | Path) -> list[str]:
@@ -58,8 +61,8 @@ def _words_in_lines(text: str, path: Path) -> list[str]:
 
 def read_words(path: Path) -> list[str]:
     """One entry a line, less `#` comments; a table's one column, or the one headed as labels; or a JSON list."""
-    if path.suffix.lower() == ".xlsx":
-        raise AbnError(f"{path} is a workbook. Save the sheet as 'CSV UTF-8'.")
+    if path.suffix.lower() == WORKBOOK_SUFFIX:
+        return distinct_words(_words_in_table(as_table_text(sheet_rows(path)), path), path)
     text = read_text(path, MAX_SETTINGS_FILE_BYTES)
     if path.suffix.lower() == ".json" or re.match(r'\s*[\[{]\s*"', text):
         words = read_json(path)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from abn_core.config import Pretrained
-from abn_core.errors import AbnError, first_line, name_some
+from abn_core.errors import ModelError, first_line, name_some
 from abn_core.support.cache_folder import cache_directory
 from abn_core.support.digests import digest
 
@@ -26,11 +26,11 @@ def from_hub(model_class: Any, source: Pretrained) -> Any:
     try:
         model, report = model_class.from_pretrained(source.weights, output_loading_info=True, **options)
     except (OSError, ValueError, RuntimeError) as error:
-        raise AbnError(
+        raise ModelError(
             f"Cannot load {source.weights}: {first_line(error)} Check the name, or give a folder that holds the model."
         ) from None
     if missing := sorted(report["missing_keys"]):
-        raise AbnError(f"{source.weights} has no weights for {name_some(missing, 3)}. Name a complete model.")
+        raise ModelError(f"{source.weights} has no weights for {name_some(missing, 3)}. Name a complete model.")
     return model.eval()
 
 
@@ -43,9 +43,11 @@ def read_weights_file(location: str | Path) -> Any:
             if not path.exists():
                 torch.hub.download_url_to_file(str(location), str(path))
         except OSError as error:
-            raise AbnError(f"Cannot download {location}: {first_line(error)}. Set `weights` to a local copy.") from None
+            raise ModelError(
+                f"Cannot download {location}: {first_line(error)}. Set `weights` to a local copy."
+            ) from None
     if not path.is_file():
-        raise AbnError(f"{path} is not a file. Check the path.")
+        raise ModelError(f"{path} is not a file. Check the path.")
     scalar = np.float64(0).__reduce__()[0]
     numbers: list[Any] = [scalar, (scalar, "numpy.core.multiarray.scalar"), np.dtype]
     numbers += [type(np.dtype(name)) for name in ("float32", "float64", "int32", "int64")]
@@ -55,11 +57,11 @@ def read_weights_file(location: str | Path) -> Any:
         with torch.serialization.safe_globals(numbers):
             return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
-        raise AbnError(
+        raise ModelError(
             f"{path} is not a checkpoint, or holds Python objects that could run code. Save its state_dict alone."
         ) from None
     except (RuntimeError, EOFError, OSError, LookupError, ValueError, safetensors.SafetensorError) as error:
-        raise AbnError(f"{path} is cut short or is not a checkpoint ({first_line(error)}). Copy it again.") from None
+        raise ModelError(f"{path} is cut short or is not a checkpoint ({first_line(error)}). Copy it again.") from None
 
 
 def load_every_key(module: nn.Module, weights: Mapping[str, Tensor], origin: str | Path) -> None:
@@ -78,5 +80,5 @@ def load_every_key(module: nn.Module, weights: Mapping[str, Tensor], origin: str
     }
     for problem, keys in problems.items():
         if keys:
-            raise AbnError(f"{origin} {problem} {name_some(keys, 3)}. It does not fit this model's configuration.")
+            raise ModelError(f"{origin} {problem} {name_some(keys, 3)}. It does not fit this model's configuration.")
     module.load_state_dict(weights, strict=False)

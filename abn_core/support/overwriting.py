@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from abn_core.errors import AbnError
+from abn_core.errors import OutputError
 
 _HEAD_BYTES = 1024
 
@@ -20,12 +20,12 @@ def refuse_foreign_file(path: Path, kind: re.Pattern[bytes], inputs: Iterable[Pa
     `kind` must match the file from its first byte.
     """
     if path.is_dir():
-        raise AbnError(f"{path} is a folder. Give a file name.")
+        raise OutputError(f"{path} is a folder. Give a file name.")
     if not path.exists():
         return
     if not path.is_file():
-        raise AbnError(f"{path} is not a regular file. Leave out --output to write to standard output.")
+        raise OutputError(f"{path} is not a regular file. Leave out --output to write to standard output.")
     if any(each and each.exists() and path.samefile(each) for each in inputs):
-        raise AbnError(f"{path} is an input of this run. Choose another path for the output.")
+        raise OutputError(f"{path} is an input of this run. Choose another path for the output.")
     if path.stat().st_size and not is_of_kind(path, kind):
-        raise AbnError(f"{path} exists and ABN Serve did not write it as this kind of output. Choose another path.")
+        raise OutputError(f"{path} exists and ABN Serve did not write it as this kind of output. Choose another path.")

@@ -13,7 +13,7 @@ from abn_core.formats.annotations import report_out_of_range
 from abn_core.formats.annotations.records import VideoTruth
 from abn_core.formats.checkpoint import Split
 from abn_core.formats.features import FeatureSource, check_extractor, network_streams
-from abn_core.formats.outside_features import why_width_first
+from abn_core.formats.outside_features import ARRAY_SUFFIXES, why_width_first
 from abn_core.formats.video_names import match_names
 from abn_core.model.extractors.motion import MOTION_CHANNELS
 from abn_core.model.fusion import Streams
@@ -93,7 +93,9 @@ def features_digest(videos: Sequence[Video]) -> str:
 
 def refuse_width_first(videos: Sequence[Video]) -> None:
     tables = [
-        video for video in videos if video.source.path.suffix.lower() in (".npy", ".csv") and not video.source.order
+        video
+        for video in videos
+        if video.source.path.suffix.lower() in (*ARRAY_SUFFIXES, ".csv") and not video.source.order
     ]
     sampled = tables[:: len(tables) // _SAMPLED_TABLES + 1]
     if sampled and (evidence := why_width_first([video.source.read()["environment"] for video in sampled])):

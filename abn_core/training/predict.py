@@ -12,7 +12,7 @@ from abn_core.formats.annotations.records import Annotations
 from abn_core.formats.checkpoint import Split, read_config, read_split
 from abn_core.formats.features import FeatureOrder, FeatureSource, check_extractor, find_features
 from abn_core.formats.results import Predicted, Predictions
-from abn_core.formats.video_names import match_names, without_video_suffix
+from abn_core.formats.video_names import VideoFacts, match_names, without_video_suffix
 from abn_core.model.network import Network, load_network
 from abn_core.proposals.events import Strictness, event_rule, listed_rows, warn_if_unproven
 from abn_core.proposals.suppression import Quota
@@ -79,6 +79,11 @@ def _result_name(annotated_name: str, key: str) -> str:
     return key if without_video_suffix(annotated_name) != annotated_name else annotated_name
 
 
+def _facts(video: Video) -> VideoFacts:
+    header = video.source.header
+    return VideoFacts(video.timeline.duration_seconds, header.frames_per_second if header else None)
+
+
 def predict_from_checkpoint(
     checkpoint: Path, features: Path, annotations: Annotations, options: PredictOptions
 ) -> Predictions:
@@ -103,5 +108,5 @@ def predict_from_checkpoint(
         assert marked.is_event is not None
         found[_result_name(video.name, video.key)] = marked.take(listed_rows(marked.is_event, quota.count))
     trained_names = list(itertools.starmap(_result_name, trained.items())) if split else None
-    seconds = {_result_name(video.name, video.key): video.timeline.duration_seconds for video in videos}
-    return Predictions(found, trained_names, is_ours=True, video_seconds=seconds)
+    facts = {_result_name(video.name, video.key): _facts(video) for video in videos}
+    return Predictions(found, trained_names, is_ours=True, facts=facts)

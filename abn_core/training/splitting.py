@@ -7,6 +7,7 @@ from typing import Any
 from abn_core.errors import AbnError, UsageError, name_some
 from abn_core.formats.annotations import read_annotations
 from abn_core.formats.annotations.records import Annotations, VideoTruth
+from abn_core.formats.annotations.source import hints_from
 from abn_core.formats.features import FeatureOrder, find_features
 from abn_core.formats.video_names import match_names
 from abn_core.presets import TrainingConfig
@@ -26,6 +27,7 @@ class FitOptions:
     training: dict[str, Any] = field(default_factory=dict)
     columns: str | None = None
     feature_order: FeatureOrder | None = None
+    frames_per_second: float | None = None  # at which the annotations count frames
 
 
 def _validation_truths(
@@ -52,7 +54,7 @@ def _hold_out(videos: list[Video], share: float) -> tuple[list[Video], list[Vide
 
 
 def _read_videos(features: Path, annotations_path: Path, options: FitOptions) -> tuple[list[Video], list[Video]]:
-    annotations = read_annotations(annotations_path, options.columns)
+    annotations = read_annotations(annotations_path, hints_from(features, options.columns, options.frames_per_second))
     sources = find_features(features, options.feature_order)
     if strangers := sorted(sources.keys() - set(match_names(annotations.videos, sources).values())):
         log.warning("%d feature files have no annotations and are left out: %s.", len(strangers), name_some(strangers))

@@ -9,15 +9,38 @@ with Model() as model:
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from abn_core.errors import AbnError, AnnotationError, FeatureError, ModelError, OutputError, UsageError, VideoError
+
 if TYPE_CHECKING:
     from abn_client.model import Model
     from abn_client.result import DamagedVideoError, Proposal, Result
+    from abn_client.runners.base import RunnerError
     from abn_client.runners.endpoint import ConnectionOptions
-    from abn_core.errors import AbnError
+    from abn_client.video.live import LiveOptions
 
-__all__ = ["AbnError", "ConnectionOptions", "DamagedVideoError", "Model", "Proposal", "Result"]
+__all__ = [
+    "AbnError",
+    "AnnotationError",
+    "ConnectionOptions",
+    "DamagedVideoError",
+    "FeatureError",
+    "LiveOptions",
+    "Model",
+    "ModelError",
+    "OutputError",
+    "Proposal",
+    "Result",
+    "RunnerError",
+    "UsageError",
+    "VideoError",
+]
 
-_HOMES = {"Model": "model", "ConnectionOptions": "runners.endpoint"}
+_HOMES = {
+    "Model": "model",
+    "ConnectionOptions": "runners.endpoint",
+    "LiveOptions": "video.live",
+    "RunnerError": "runners.base",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -32,7 +32,7 @@ Labels = Annotated[str | None, typer.Option(help="Comma-separated names, or a fi
 Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run as a Ray Data job; `local` starts a Ray.")]
 Timeout = Annotated[float, typer.Option(min=0.1, help="Seconds allowed for one request to a server.")]
 SharedMemory = Annotated[bool, typer.Option(help="Pass frames to a local server through shared memory.")]
-FrameRate = Annotated[float | None, typer.Option(min=0.01, max=1000, help="Of bare streams, such as .mjpeg or .264.")]
+FrameRate = Annotated[float | None, typer.Option(min=0.01, max=1000, help="Of folders of frames, and of bare streams.")]
 Pem = Annotated[Path | None, typer.Option(help="A PEM file, for addresses with TLS.")]
 
 
@@ -91,7 +91,7 @@ def infer(
     labels: Labels = None,
     query: Annotated[str | None, typer.Option(help="Rank the segments for this phrase.")] = None,
     output_format: Annotated[
-        Literal["table", "json", "csv", "vtt", "html"] | None,
+        Literal["table", "json", "csv", "vtt", "html", "label-studio", "eaf"] | None,
         typer.Option("--format", help="Default: by --output's suffix."),
     ] = None,
     output: Annotated[Path | None, typer.Option(help="Saved as each video ends. Running again resumes.")] = None,
@@ -117,15 +117,14 @@ def infer(
     _check_lone_input(inputs, may_be_features=bool(repository or url))
     from abn_client.jobs.inferring import InferOptions, infer_all
     from abn_client.outputs.listing import Selection
-    from abn_client.outputs.rendering import FORMATS
+    from abn_client.outputs.rendering import FORMATS, format_name
     from abn_client.pipeline.whole_video import Request
     from abn_core.proposals.events import Strictness
 
     if duration and (len(inputs) > 1 or inputs[0].is_dir()):
         raise UsageError("--duration describes one feature file. For several, give --feature-rate.")
-    suffix = output.suffix[1:].lower() if output else ""
-    format_name = output_format or (suffix if suffix in FORMATS else "table")
-    at_least = 100 if FORMATS[format_name].lists_all else 1
+    chosen = format_name(output_format, output)
+    at_least = 100 if FORMATS[chosen].lists_all or FORMATS[chosen].shows_near_misses else 1
     if output and labels and output.exists() and os.path.exists(labels) and output.samefile(labels):  # noqa: PTH110
         raise AbnError(f"{output} is an input of this run. Choose another path for the output.")
     options = InferOptions(
@@ -139,7 +138,7 @@ def infer(
             frame_rate,
         ),
         Selection(min_score, is_count_given=top_k is not None, is_ranking=query is not None, only_events=events),
-        format_name,
+        chosen,
         output,
         clips,
         duration,
@@ -205,14 +204,14 @@ def stream(
     client_key: Pem = None,
 ) -> None:
     """Print events as JSON lines while a video is still arriving."""
-    from abn_client.model import Model
     from abn_client.pipeline.streaming import stream_lines
+    from abn_client.session import Session
     from abn_client.video.live import LiveOptions, LiveSource
     from abn_core.proposals.events import Strictness
 
     strictness = Strictness(min_score, recall, false_alarms)
     options = LiveOptions(follow, reconnect, max_lag, live, frame_rate, None if url else ca_cert)
-    with Model(_source(context)) as model:
+    with Session(_source(context)) as model:
         footage = LiveSource(source, model.pipeline.extractor, options)
         for line in stream_lines(model.pipeline, footage, max_window, _label_names(labels), strictness):
             print(json.dumps(line), flush=True)

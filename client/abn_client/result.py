@@ -1,96 +1,95 @@
-"""What inference returns."""
+"""What `Model.infer` returns."""
 
-import itertools
-from dataclasses import dataclass, field, replace
+import html
+import os
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-import numpy as np
+from abn_client.findings import Findings, Proposal, damage_message
+from abn_client.jobs.inferring import InferOptions, save_findings
+from abn_client.outputs.clips import cut_clips
+from abn_client.outputs.listing import Listing, Selection
+from abn_client.outputs.rendering import FORMATS, format_name
+from abn_client.video.inputs import Input
+from abn_client.video.spooling import Spool
+from abn_client.wording import speaking_of_arguments
+from abn_core.errors import UsageError, VideoError
+from abn_core.formats.checkpoint import Split
 
-from abn_core.errors import AbnError
-from abn_core.proposals.events import EventRule, mark_events
-from abn_core.proposals.search import BoundaryCurves
+__all__ = ["DamagedVideoError", "Proposal", "Result"]
 
-
-@dataclass(frozen=True)
-class Proposal:
-    """A scored segment. Times are seconds as a player shows them."""
-
-    start_seconds: float
-    end_seconds: float
-    score: float
-    label: str | None = None
-    label_score: float | None = None  # the label's share among the labels offered
-
-
-@dataclass(frozen=True)
-class Agents:
-    """For each snippet and slot; an empty slot has a zero box."""
-
-    snippets_per_second: float
-    boxes: np.ndarray  # [snippets, slots, 4]: left, top, right and bottom as shares of the upright frame
-    attention: np.ndarray  # [snippets, slots]
+_PAGE_HEIGHT_PIXELS = 720
 
 
 @dataclass(frozen=True)
-class Result:
-    """What a model found in one video.
+class Result(Findings):
+    """The `Findings` in one video, which can save and show themselves.
 
     Attributes:
-        path: The video.
-        duration_seconds: Its measured length.
-        proposals: Best first.
-        confident_score: The score that an event must reach, unless its class has a threshold of its own.
-        fingerprint: Names the model that answered.
-        damage: What was wrong with the file, if it could not be read whole.
-        curves: The probability of a start and of an end, over time.
-        agents: The persons in each snippet, and their shares of the model's attention.
-        frames_per_second: The rate at which the video was read.
-        class_thresholds: Those thresholds.
-        classes_may_overlap: Whether events of different classes may cover the same time.
+        name: The video's key in saved results. Default: its file's stem.
     """
 
-    path: Path
-    duration_seconds: float
-    proposals: list[Proposal]  # best first
-    confident_score: float
-    fingerprint: str
-    damage: str | None = None
-    curves: BoundaryCurves | None = field(default=None, repr=False, compare=False)
-    agents: Agents | None = field(default=None, repr=False, compare=False)
-    frames_per_second: float | None = field(default=None, repr=False, compare=False)
-    class_thresholds: dict[str, float] = field(default_factory=dict, repr=False)
-    classes_may_overlap: bool = field(default=False, repr=False)
-
-    def event_marks(self, min_score: float | None = None) -> list[bool]:
-        """For each of `proposals`, whether it is an event.
-
-        Args:
-            min_score: One threshold in place of the model's. For a lower one, give it to `infer` too.
-        """
-        rule = EventRule(self.confident_score, self.class_thresholds, self.classes_may_overlap)
-        if min_score is not None:
-            rule = replace(rule, threshold=min_score, class_thresholds={})
-        rows = ((each.start_seconds, each.end_seconds, each.score, each.label) for each in self.proposals)
-        return mark_events(rows, rule)
-
-    def highlights(self, min_score: float | None = None) -> list[Proposal]:
-        """The events, in order of time. `min_score` is as for `event_marks`."""
-        events = itertools.compress(self.proposals, self.event_marks(min_score))
-        return sorted(events, key=lambda each: each.start_seconds)
+    name: str = field(default="", compare=False)
+    _split: Split | None = field(default=None, repr=False, compare=False)
+    _spool: Spool | None = field(default=None, repr=False, compare=False)  # keeps `path` there
 
     @property
-    def events(self) -> list[Proposal]:
-        """The segments that the model stands behind, each once, in order of time."""
-        return self.highlights()
+    def _key(self) -> str:
+        return self.name or self.path.stem
+
+    def rows(self, only_events: bool = True) -> list[dict[str, Any]]:
+        """For a data frame, in order of time: `video`, `start`, `end`, `label`, `score` and `event`.
+
+        Args:
+            only_events: False adds the other proposals.
+        """
+        rows = [
+            {"video": self._key, "start": each.start_seconds, "end": each.end_seconds, "label": each.label}
+            | {"score": each.score, "event": is_event}
+            for each, is_event in zip(self.proposals, self.event_marks(), strict=True)
+            if is_event or not only_events
+        ]
+        return sorted(rows, key=lambda row: row["start"])
+
+    @speaking_of_arguments()
+    def save(self, output: str | os.PathLike[str], format: str | None = None) -> Path:
+        """Writes it as `abn-client infer --output` does: other videos in the file stay, and edits are never replaced.
+
+        Args:
+            output: The file.
+            format: `table`, `json`, `csv`, `vtt`, `html`, `eaf` or `label-studio`. Default: by the file's suffix.
+        """
+        path = Path(output)
+        if format is None and path.suffix[1:].lower() not in (*FORMATS, "txt"):
+            raise UsageError(f"Nothing says what {path} should hold. Give `format`: one of {', '.join(FORMATS)}.")
+        save_findings(
+            Input(self._key, self.path),
+            self,
+            self._split,
+            InferOptions(output_format=format_name(format, path), output=path),
+        )
+        return path
+
+    @speaking_of_arguments()
+    def cut_clips(self, folder: str | os.PathLike[str]) -> list[Path]:
+        """Writes each event as an MP4 file with sound, and returns their paths.
+
+        Args:
+            folder: It is made if need be.
+        """
+        return cut_clips(self, self._key, self.events, Path(folder))
+
+    def _repr_html_(self) -> str:
+        """In a frame of its own, so that the page's script and style stay out of the notebook."""
+        page = FORMATS["html"].render([Listing(self._key, self, Selection().chosen(self, lists_all=False))])
+        size = f'width="100%" height="{_PAGE_HEIGHT_PIXELS}"'
+        return f'<iframe sandbox="allow-scripts" {size} style="border: 0" srcdoc="{html.escape(page)}"></iframe>'
 
 
-class DamagedVideoError(AbnError):
+class DamagedVideoError(VideoError):
     """The video could be read only in part. `result` covers that part."""
 
     def __init__(self, result: Result) -> None:
         super().__init__(damage_message(result.damage))
         self.result = result
-
-
-def damage_message(damage: str | None) -> str:
-    return f"{damage}. The result covers only what could be read; copy or record the video again."

@@ -143,7 +143,8 @@ def test_the_page_plays_seeks_and_shows_agents(model, clip, tmp_path):
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
         pytest.skip("needs Chromium on PATH")
     result = model.infer(clip)
-    result = replace(result, proposals=[replace(each, label=HOSTILE) for each in result.highlights()])
+    near_miss = Proposal(37, 39, result.confident_score / 2)
+    result = replace(result, proposals=[*(replace(each, label=HOSTILE) for each in result.events), near_miss])
     (tmp_path / "page.html").write_text(rendered("html", result))
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
         page, surprises = browser.new_page(), []
@@ -154,12 +155,17 @@ def test_the_page_plays_seeks_and_shows_agents(model, clip, tmp_path):
         page.wait_for_function("() => document.querySelector('video').readyState >= 2")
         assert page.evaluate("video.duration") == pytest.approx(40, abs=0.1)
         for selector, index in (("#lanes button", 2), ("#list button", 4)):
-            page.locator(selector).nth(index).click()
+            page.locator(f"{selector}:visible").nth(index).click()
             assert page.evaluate("video.currentTime") == pytest.approx(result.proposals[index].start_seconds, abs=0.01)
         page.wait_for_selector("#list button.now")
         assert sum(int(each[:-1]) for each in page.locator(".agent").all_inner_texts()) == pytest.approx(100, abs=3)
         assert page.locator("h1").text_content() == HOSTILE
         assert page.locator("polyline").count() == 2
+        for threshold, count in (("0.05", 6), ("1", 0)):
+            page.locator("#threshold").fill(threshold)
+            assert (
+                page.locator("#list button:visible").count() == page.locator("#lanes button:visible").count() == count
+            )
         assert not surprises
 
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from abn_core.errors import AbnError, UsageError
 from abn_core.formats.annotations import read_annotations
+from abn_core.formats.annotations.source import Hints
 from abn_core.formats.features import FeatureSource
 from abn_core.formats.results import read_predictions
 from abn_core.formats.video_names import match_names
@@ -69,7 +70,7 @@ def test_spreadsheets_as_people_save_them(text, encoding, tmp_path):
         ("a,1.5,4,fall\nb,1,5,6,5,fall\n", "row 2: more than 4 cells"),
         ("video,start,end,video duration\na,1,2,9\nb,1,2,0\n", "row 3: a video duration of 0 s"),
         ("video,start,end,label,fold\na,1,2,x,train\nb,1,2,x,test\n", "'fold' may hold it.*subset=HEADING"),
-        ("video,start,end,verb,take\na,1,2,open,1\n", "headed 'label', but 'verb' may hold it"),
+        ("video,start,end,what,take\na,1,2,open,1\n", "headed 'label', but 'what' may hold it"),
         ("vídeo,inicio,fin,etiqueta,conjunto\na,1,2,x,train\n", "'conjunto' may hold it"),
         ("video,start,end\na,1,2\nb,4,6\nYhteensä,5,8\n", "row 4 adds up the rows above"),
         ('video,start,end,label\na,1,2,"open\nb,3,4,shut\n', "quote"),
@@ -211,7 +212,7 @@ def test_columns_maps_any_heading_in_any_order(tmp_path_factory, order, delimite
     )
     roles = ("video", "start", "length", "label", "subset")
     columns = ",".join(f"{role}={order.index(at) + 1 if by_number else table[0][at]}" for at, role in enumerate(roles))
-    truth = read_annotations(path, columns).videos["a"]
+    truth = read_annotations(path, Hints(columns)).videos["a"]
     assert (truth.segments.tolist(), truth.labels, truth.subset) == ([[2, 5]], ["caída"], "testing")
 
 
@@ -224,10 +225,10 @@ def test_it_says_how_the_columns_were_read(tmp_path, caplog):
     assert (videos["a"].labels, videos["a"].subset, videos["b"].subset) == (["Fall", "Fall"], "testing", "training")
     assert "'class_name' as label, 'partition' as subset. Not read: 'notes'" in caplog.text
     assert "Reading 'fall' as 'Fall'" in caplog.text
-    assert read_annotations(path, "label=notes,subset=").videos["a"].labels == ["dark", ""]
+    assert read_annotations(path, Hints("label=notes,subset=")).videos["a"].labels == ["dark", ""]
     for columns, message in (("label=verb", "no column 'verb'. It has 'file'"), ("colour=notes", "The roles are")):
         with pytest.raises(UsageError, match=message):
-            read_annotations(path, columns)
+            read_annotations(path, Hints(columns))
 
 
 def test_the_collected_sheets_and_word_lists(shared):
@@ -242,10 +243,10 @@ def test_the_collected_sheets_and_word_lists(shared):
     for name, message in (messages | {"spanish": "--columns"}).items():
         with pytest.raises(AbnError, match=message):
             read_annotations(sheets / f"{name}.csv")
-    assert read_annotations(sheets / "length-column.csv", "length=Länge").videos["a.mp4"].segments.tolist() == [
+    assert read_annotations(sheets / "length-column.csv", Hints("length=Länge")).videos["a.mp4"].segments.tolist() == [
         [1.5, 5.5]
     ]
-    assert read_annotations(sheets / "spanish.csv", "subset=conjunto").videos["a.mp4"].subset == "training"
+    assert read_annotations(sheets / "spanish.csv", Hints("subset=conjunto")).videos["a.mp4"].subset == "training"
     assert {path.name: read_words(path) for path in (shared / "cases/words").iterdir()} == {
         "heading.csv": ["fall", "sit"],
         "list.json": ["fall", "sit down"],

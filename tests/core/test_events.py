@@ -14,6 +14,7 @@ from abn_core.errors import UsageError
 from abn_core.evaluation.event_scores import score_events
 from abn_core.formats.annotations.records import VideoTruth
 from abn_core.formats.results import Predicted, describe_run, result_entry, results_json
+from abn_core.formats.video_names import VideoFacts
 from abn_core.proposals.events import EventRule, Strictness, event_rule, listed_rows, mark_events
 from abn_core.training.calibrating import calibrate
 from support.helpers import run, saved
@@ -110,7 +111,7 @@ def files(tmp_path):
         "calm": [(1, 3, 0.6, "fall", True)],
     }
     entries = {name: list(itertools.starmap(result_entry, each)) for name, each in found.items()}
-    saved(tmp_path, results_json(entries, describe_run(["f"], dict.fromkeys(found, 600), [])), "p.json")
+    saved(tmp_path, results_json(entries, describe_run(["f"], dict.fromkeys(found, VideoFacts(600)), [])), "p.json")
     return ("abn-train", "evaluate", "--annotations", tmp_path / "labels.csv", "--predictions", tmp_path / "p.json")
 
 

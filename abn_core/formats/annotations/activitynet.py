@@ -1,12 +1,11 @@
 """ActivityNet's JSON."""
 
-from pathlib import Path
 from typing import Any
 
-from abn_core.errors import AbnError
-from abn_core.formats.annotations.records import Annotations, VideoTruth, subset_name
+from abn_core.errors import AnnotationError
+from abn_core.formats.annotations.records import Videos, VideoTruth, subset_name
+from abn_core.formats.annotations.source import AnnotationFile
 from abn_core.formats.words import tidy
-from abn_core.support.text_files import read_json
 
 MALFORMED = (KeyError, TypeError, ValueError, AttributeError, OverflowError)
 
@@ -22,13 +21,17 @@ def entry_label(entry: Any) -> str:
     return "" if entry.get("label") is None else tidy(str(entry["label"]))
 
 
-def read_activitynet(path: Path) -> Annotations:
+def taxonomy(file: AnnotationFile) -> list[Any]:
+    return file.document.get("taxonomy") or []
+
+
+def read(file: AnnotationFile) -> Videos:
     """ActivityNet's JSON, and the BMN and ActionFormer dialects of it."""
-    document = read_json(path)
+    path, document = file.path, file.document
     if not isinstance(document, dict) or not isinstance(database := document.get("database", document), dict):
-        raise AbnError(f'{path} is not an annotation file. Expected {{"database": {{"video": {{...}}}}}}.')
+        raise AnnotationError(f'{path} is not an annotation file. Expected {{"database": {{"video": {{...}}}}}}.')
     if "results" in database:
-        raise AbnError(f"{path} holds predictions, not annotations. Check the order of the files.")
+        raise AnnotationError(f"{path} holds predictions, not annotations. Check the order of the files.")
     videos = {}
     for name, video in database.items():
         where = row = f"{path}, video {name}"
@@ -42,5 +45,7 @@ def read_activitynet(path: Path) -> Annotations:
                 row = f"{where}, segment {number}"
                 truth.add(*entry_segment(entry), entry_label(entry), row)
         except MALFORMED:
-            raise AbnError(f'{row}: expected "annotations": [{{"segment": [start, end]}}], in seconds.') from None
-    return Annotations(path, videos, document.get("taxonomy") or [])
+            raise AnnotationError(
+                f'{row}: expected "annotations": [{{"segment": [start, end]}}], in seconds.'
+            ) from None
+    return videos

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from abn_core.errors import AbnError, UsageError, name_some
+from abn_core.errors import AbnError, AnnotationError, UsageError, name_some
 from abn_core.formats.annotations.times import is_time
 from abn_core.formats.words import LABEL_HEADINGS, tidy
 from abn_core.support.tables import DELIMITERS, Row, first_rows, likely_delimiter
@@ -16,10 +16,11 @@ _HEADINGS = {
     "start": ("start", "starttime", "starttimestamp", "tstart", "begin", "from", "onset"),
     "end": ("end", "endtime", "endtimestamp", "tend", "stop", "stoptime", "stoptimestamp", "to", "offset"),
     "length": (),  # the segment's, and only when asked for: "length" and "duration" are as often the video's
-    "label": LABEL_HEADINGS,
+    "label": (*LABEL_HEADINGS, "behavior", "behaviour", "verb"),
     "subset": ("subset", "split", "set", "partition"),
     "duration": ("videoduration",),
 }
+_CHOICES = ("sheet", "tier")  # of a workbook, and of an ELAN file
 _USUAL_ORDER = ("video", "start", "end", "label")
 # Under other headings the usual order applies, but only if the third says that it is an end, and not a length.
 _END_IN_OTHER_LANGUAGES = re.compile(
@@ -53,7 +54,7 @@ def parse_columns(text: str | None) -> dict[str, str]:
     asked = {}
     for pair in re.split(r",(?=\s*\w+\s*=)", text) if text else ():
         role, equals, heading = (part.strip() for part in pair.partition("="))
-        if not equals or role.lower() not in _HEADINGS:
+        if not equals or role.lower() not in (*_HEADINGS, *_CHOICES):
             raise UsageError(f"--columns takes ROLE=HEADING pairs, not {pair!r}. The roles are {', '.join(_HEADINGS)}.")
         asked[role.lower()] = heading
     if asked.get("end") and asked.get("length"):
@@ -91,7 +92,9 @@ def _under_known_headings(heads: dict[str, list[Row]], asked: dict[str, str], pa
             is_named = any(not asked.get(role, "").isdecimal() for role in places.keys() & {"start", "end", "length"})
             if all(places.values()) and _is_complete(places) and is_named:
                 if twice := [row.cells[found[0]] for found in places.values() if len(found) > 1]:
-                    raise AbnError(f"{path}, row {row.line}: two columns are named {tidy(twice[0])!r}. Remove one.")
+                    raise AnnotationError(
+                        f"{path}, row {row.line}: two columns are named {tidy(twice[0])!r}. Remove one."
+                    )
                 return Layout(delimiter, row, {role: found[0] for role, found in places.items()})
     return None
 
@@ -112,12 +115,12 @@ def _in_usual_order(delimiter: str, rows: list[Row], asked: dict[str, str], path
         if role not in asked and index not in columns.values() and not (role == "end" and "length" in columns):
             columns[role] = index
     if first is None or len(rows[first].cells) < 3 or not _is_complete(columns):
-        raise AbnError(f"{path} has no columns video, start and end (in seconds).{found} Name them: {_EXAMPLE}.")
+        raise AnnotationError(f"{path} has no columns video, start and end (in seconds).{found} Name them: {_EXAMPLE}.")
     layout = Layout(delimiter, header, columns)
     if header and not asked.keys() & {"end", "length"}:
         third = headings[columns["end"]] if columns["end"] < len(headings) else ""
         if not _END_IN_OTHER_LANGUAGES.fullmatch(_plain(third)):
-            raise AbnError(
+            raise AnnotationError(
                 f"{path}, row {header.line}: is {layout.title(columns['end'])} each segment's end, in seconds, or its "
                 f'length? Say which with --columns "end={tidy(third)}" or "length={tidy(third)}".{found}'
             )
@@ -125,6 +128,7 @@ def _in_usual_order(delimiter: str, rows: list[Row], asked: dict[str, str], path
 
 
 def find_layout(text: str, path: Path, asked: dict[str, str]) -> Layout:
+    asked = {role: heading for role, heading in asked.items() if role in _HEADINGS}
     delimiter = likely_delimiter(text, path)
     heads = {delimiter: first_rows(text, delimiter, path)}
     for other in DELIMITERS:  # titles and notes above the table can mislead that count

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from abn_core.errors import AbnError, name_some
+from abn_core.errors import AnnotationError, name_some
 from abn_core.formats.words import tidy
 from abn_core.support.console import log
 
@@ -20,6 +21,7 @@ _SUBSETS = {
 _ROUNDING_SECONDS = 0.1  # stated durations and times are often rounded differently
 
 
+@lru_cache(maxsize=64)
 def known_subset(spelling: str) -> str | None:
     return next((name for name, spellings in _SUBSETS.items() if tidy(spelling).lower() in spellings), None)
 
@@ -27,7 +29,7 @@ def known_subset(spelling: str) -> str | None:
 def subset_name(spelling: str, where: str) -> str:
     if name := known_subset(spelling):
         return name
-    raise AbnError(f"{where}: unknown subset {spelling!r}. Use training, validation or testing.")
+    raise AnnotationError(f"{where}: unknown subset {spelling!r}. Use training, validation or testing.")
 
 
 @dataclass
@@ -37,6 +39,9 @@ class VideoTruth:
     duration_seconds: float | None = None
     labels: list[str] = field(default_factory=list)
     rows: list[str] = field(default_factory=list)  # where each segment stands
+    reversed_rows: list[str] = field(default_factory=list)  # what is wrong with each that was left out
+    is_in_frames: bool = False  # until `count_in_seconds`
+    frame_count: int | None = None  # of a file that labels every frame
     _segments: list[tuple[float, float]] = field(default_factory=list)
     _ambiguous: list[tuple[float, float]] = field(default_factory=list)
 
@@ -50,24 +55,38 @@ class VideoTruth:
 
     def set_duration(self, seconds: float, where: str) -> None:
         if not 0 < seconds < math.inf:
-            raise AbnError(f"{where}: a video duration of {seconds:g} s. Correct it or leave it out.")
+            raise AnnotationError(f"{where}: a video duration of {seconds:g} s. Correct it or leave it out.")
         self.duration_seconds = seconds
 
     def add(self, start: float, end: float, label: str, where: str) -> None:
         if not (math.isfinite(start) and math.isfinite(end)):
-            raise AbnError(f"{where}: the segment {start} to {end} is not finite. Correct or remove it.")
+            raise AnnotationError(f"{where}: the segment {start} to {end} is not finite. Correct or remove it.")
         if end < start:
-            raise AbnError(f"{where}: the segment ends ({end:g} s) before it starts ({start:g} s). Swap the times.")
-        if label.lower() == "ambiguous":
+            self.reversed_rows.append(f"{where}: the segment ends ({end:g} s) before it starts ({start:g} s)")
+        elif label.lower() == "ambiguous":
             self._ambiguous.append((start, end))
-            return
-        self._segments.append((start, end))
-        self.labels.append(label)
-        self.rows.append(where)
+        else:
+            self._segments.append((start, end))
+            self.labels.append(label)
+            self.rows.append(where)
+
+    def extend(self, other: "VideoTruth") -> None:
+        for name in ("labels", "rows", "reversed_rows", "_segments", "_ambiguous"):
+            getattr(self, name).extend(getattr(other, name))
+
+    def count_in_seconds(self, frames_per_second: float) -> None:
+        for spans in (self._segments, self._ambiguous):
+            spans[:] = [(start / frames_per_second, end / frames_per_second) for start, end in spans]
+        if self.frame_count:
+            self.duration_seconds = self.frame_count / frames_per_second
+        self.is_in_frames = False
 
     def rows_out_of_range(self, duration_seconds: float | None) -> list[str]:
         last = math.inf if duration_seconds is None else duration_seconds + _ROUNDING_SECONDS
         return [row for row, (start, end) in zip(self.rows, self._segments, strict=True) if start < 0 or end > last]
+
+
+Videos = dict[str, VideoTruth]
 
 
 @dataclass(frozen=True)
@@ -102,7 +121,9 @@ class Annotations:
             log.info("%s names no subsets, so all %d videos are used.", self.path, len(self.videos))
             return self.videos
         if name not in present:
-            raise AbnError(f"{self.path} has no {name} videos. It has: {', '.join(sorted(filter(None, present)))}.")
+            raise AnnotationError(
+                f"{self.path} has no {name} videos. It has: {', '.join(sorted(filter(None, present)))}."
+            )
         return {video: truth for video, truth in self.videos.items() if truth.subset == name}
 
     def under_class(self, node_name: str | None) -> "Annotations":
@@ -115,9 +136,9 @@ class Annotations:
             while children := {node for node in nodes if node[1] in {each[0] for each in chosen}} - chosen:
                 chosen |= children
         except (KeyError, TypeError, AttributeError):
-            raise AbnError(f"{self.path}: each taxonomy entry needs nodeId, nodeName and parentId.") from None
+            raise AnnotationError(f"{self.path}: each taxonomy entry needs nodeId, nodeName and parentId.") from None
         if not chosen:
-            raise AbnError(f"{self.path} has no class {node_name!r} in its taxonomy. Check the spelling.")
+            raise AnnotationError(f"{self.path} has no class {node_name!r} in its taxonomy. Check the spelling.")
         names = {name.casefold() for _, _, name in chosen}
         labels = {label.casefold() for truth in self.videos.values() for label in truth.labels}
         if unplaced := sorted(labels - {name.casefold() for _, _, name in nodes}):

@@ -7,10 +7,10 @@ from rich.progress import BarColumn, TextColumn, TimeRemainingColumn
 from rich.progress import Progress as ProgressDisplay
 
 from abn_client.jobs.task import T, Task, attempt
-from abn_client.model import Model
 from abn_client.model_source import ModelSource
 from abn_client.pipeline.side_by_side import side_by_side
 from abn_client.runners.base import RunnerError
+from abn_client.session import Session
 from abn_client.video.inputs import Input
 from abn_core.errors import AbnError, UsageError
 from abn_core.support.console import log, printable
@@ -33,7 +33,7 @@ def _run_here(
         finally:
             display.remove_task(bar)
 
-    with Model(source) as model, display:
+    with Session(source) as model, display:
         for (_, item), outcome in side_by_side(work, enumerate(items, start=1)):
             display.live.stop()  # results go to the same terminal
             yield item, outcome

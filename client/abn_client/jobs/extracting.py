@@ -6,10 +6,10 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from abn_client.findings import damage_message
 from abn_client.jobs.dispatch import run_task
 from abn_client.model_source import ModelSource
 from abn_client.pipeline.whole_video import Pipeline, Progress
-from abn_client.result import damage_message
 from abn_client.video.inputs import Input, find_inputs
 from abn_core.errors import AbnError
 from abn_core.formats.checkpoint import STARTER, read_config
@@ -62,7 +62,7 @@ def extract_all(
     frames_per_second: float | None = None,
 ) -> bool:
     """Returns whether every video was read whole."""
-    items = find_inputs(paths)
+    items = find_inputs(paths, frames_per_second)
     targets = {item: fitted_path(output, item.key, EXTRACTED_SUFFIX) for item in items}
     headers = {item: _stored_header(target) for item, target in targets.items()}
     neighbours = (path for path in output.glob(f"*{EXTRACTED_SUFFIX}") if is_of_kind(path, FEATURES_KIND))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+from abn_client.findings import Findings, damage_message
 from abn_client.jobs.dispatch import run_task
 from abn_client.jobs.report import FilePerVideo, OneFile, PrintedReport, Report
 from abn_client.model_source import ModelSource
@@ -12,7 +13,6 @@ from abn_client.outputs.clips import cut_clips, is_own_clip
 from abn_client.outputs.listing import Selection
 from abn_client.outputs.rendering import FORMATS
 from abn_client.pipeline.whole_video import Pipeline, Progress, Request
-from abn_client.result import Result, damage_message
 from abn_client.video.inputs import Input, find_feature_inputs, find_inputs
 from abn_core.errors import AbnError, UsageError
 from abn_core.formats.checkpoint import Split
@@ -39,7 +39,7 @@ def _stamp(item: Input, fingerprint: str, options: InferOptions) -> str:
     return digest(item.stamp(), fingerprint, repr(replace(options, output=None, clips=None)))
 
 
-def _infer(options: InferOptions, pipeline: Pipeline, item: Input, progress: Progress | None) -> tuple[str, Result]:
+def _infer(options: InferOptions, pipeline: Pipeline, item: Input, progress: Progress | None) -> tuple[str, Findings]:
     stamp = _stamp(item, pipeline.manifest.fingerprint, options)  # first, so a file that changes meanwhile is redone
     if item.features:
         return stamp, pipeline.infer_features(
@@ -61,7 +61,14 @@ def _new_report(items: Sequence[Input], options: InferOptions, split: Split | No
     return FilePerVideo(output_format, options.selection, split, output, targets)
 
 
-def _cut_clips(item: Input, result: Result, options: InferOptions, only_missing: bool) -> bool:
+def save_findings(item: Input, result: Findings, split: Split | None, options: InferOptions) -> None:
+    report, stamp = _new_report([item], options, split, is_one_file_given=True), digest(repr(result))
+    report.finished(item, stamp)  # refuses to replace a namesake
+    report.add(item, stamp, result)
+    report.flush()
+
+
+def _cut_clips(item: Input, result: Findings, options: InferOptions, only_missing: bool) -> bool:
     """Returns whether the clips are whole. One video's failure does not end the others."""
     if not options.clips:
         return True
@@ -81,7 +88,8 @@ def infer_all(
     if network := manifest.config.network:
         warn_if_unproven(network.calibration, options.request.strictness)
     if manifest.config.extractor:
-        items = find_inputs(paths, is_own_clip) if options.clips else find_inputs(paths)
+        rate = options.request.frames_per_second
+        items = find_inputs(paths, rate, is_own_clip) if options.clips else find_inputs(paths, rate)
     elif options.clips or options.output_format == "html":
         raise UsageError("This model reads feature files, so there is no video for --clips or --format html.")
     else:

@@ -5,8 +5,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Self, TypeVar
 
+from abn_client.findings import Findings, Proposal
 from abn_client.outputs.listing import Listing, Selection
-from abn_client.result import Proposal, Result
 from abn_core.errors import AbnError
 from abn_core.formats.results import journal_folder
 from abn_core.support.atomic import remove_partial_files, write_bytes, write_text
@@ -41,9 +41,9 @@ class Entry(Settings):
         source = printable(str(result.path.resolve()))
         return cls(stamp=stamp, source=source, selection=selection, is_training_video=listing.is_training_video, **kept)
 
-    def result(self, path: Path) -> Result:
-        names = [each.name for each in fields(Result) if each.name in type(self).model_fields]
-        return Result(path, **{name: getattr(self, name) for name in names})
+    def result(self, path: Path) -> Findings:
+        names = [each.name for each in fields(Findings) if each.name in type(self).model_fields]
+        return Findings(path, **{name: getattr(self, name) for name in names})
 
 
 class Written(Settings):

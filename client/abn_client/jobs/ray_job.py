@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, Generic
 
 from abn_client.jobs.task import T, Task, attempt
-from abn_client.model import Model
 from abn_client.model_source import ModelSource
 from abn_client.runners.base import RunnerError
+from abn_client.session import Session
 from abn_client.video.inputs import Input
 from abn_core.errors import AbnError, UsageError, first_line
 from abn_core.support.atomic import write_text
@@ -61,12 +61,12 @@ class _RayWorker(Generic[T]):
     def __init__(self, source: ModelSource, task: Task[T], environment: dict[str, str]) -> None:
         os.environ.update(environment)
         self._source, self._task = source, task
-        self._model: Model | None = None
+        self._model: Session | None = None
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
         outcome: T | AbnError
         try:
-            self._model = self._model or Model(self._source)
+            self._model = self._model or Session(self._source)
             outcome = attempt(self._model, self._task, pickle.loads(row["input"]))
         except AbnError as error:
             outcome = RunnerError(str(error))

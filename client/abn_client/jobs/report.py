@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from abn_client.findings import Findings
 from abn_client.jobs.journal import Entry, Journal
 from abn_client.outputs.listing import Listing, Selection
 from abn_client.outputs.rendering import FORMATS, Format, version_1_json
-from abn_client.result import Result
 from abn_client.video.inputs import Input
-from abn_core.errors import AbnError
+from abn_core.errors import OutputError
 from abn_core.formats.checkpoint import Split
 from abn_core.support.atomic import remove_partial_files
 from abn_core.support.console import log, printable
@@ -26,16 +26,16 @@ class Report(ABC):
     def __init__(self, output_format: Format, selection: Selection, split: Split | None) -> None:
         self._format, self._selection, self._split = output_format, selection, split
 
-    def _listing(self, item: Input, result: Result) -> Listing:
+    def _listing(self, item: Input, result: Findings) -> Listing:
         is_training_video = self._split.trained_on(item.key, result.duration_seconds) if self._split else None
         return Listing(item.key, result, self._selection.chosen(result, self._format.lists_all), is_training_video)
 
-    def finished(self, item: Input, stamp: str) -> Result | None:
+    def finished(self, item: Input, stamp: str) -> Findings | None:
         """The result that an earlier run saved for the same video, model and options."""
         return None
 
     @abstractmethod
-    def add(self, item: Input, stamp: str, result: Result) -> None: ...
+    def add(self, item: Input, stamp: str, result: Findings) -> None: ...
 
     def flush(self) -> None:  # noqa: B027
         """Writes whatever still waits."""
@@ -52,7 +52,7 @@ class PrintedReport(Report):
         super().__init__(output_format, selection, split)
         self._order, self._waiting = {item.key: index for index, item in enumerate(items)}, list[Listing]()
 
-    def add(self, item: Input, stamp: str, result: Result) -> None:
+    def add(self, item: Input, stamp: str, result: Findings) -> None:
         listing = self._listing(item, result)
         self._waiting.append(_without_curves(listing) if self._format.is_one_document else listing)
         if not self._format.is_one_document:
@@ -63,6 +63,8 @@ class PrintedReport(Report):
             self._waiting.clear()
             sys.stdout.buffer.write(self._format.render(listings).encode(errors="backslashreplace"))
             sys.stdout.flush()
+            if self._format.save_companion:
+                self._format.save_companion(listings, None)
 
 
 class _SavedReport(Report):
@@ -98,7 +100,7 @@ class _SavedReport(Report):
 
     def _refuse_if_edited(self, target: Path, keys: list[str]) -> None:
         if self._is_edited(target, keys):
-            raise AbnError(
+            raise OutputError(
                 f"{target} was edited, or holds results that this run would lose, so it is left as it is. Choose "
                 "another --output, or move it away and run again: finished videos are not redone."
             )
@@ -121,16 +123,16 @@ class FilePerVideo(_SavedReport):
         for folder in {target.parent for target in targets.values()}:
             remove_partial_files(folder)
 
-    def finished(self, item: Input, stamp: str) -> Result | None:
+    def finished(self, item: Input, stamp: str) -> Findings | None:
         target = self._targets[item]
         if (entry := self._current(item, stamp, target, target.exists())) and target.exists():
             return entry.result(item.path)
         self._refuse_if_edited(target, [item.key])
         if target.exists() and (written := self._journal.written(target)) and written.keys != [item.key]:
-            raise AbnError(f"{target} holds the results of {written.keys[0]}. Choose another --output.")
+            raise OutputError(f"{target} holds the results of {written.keys[0]}. Choose another --output.")
         return None
 
-    def add(self, item: Input, stamp: str, result: Result) -> None:
+    def add(self, item: Input, stamp: str, result: Findings) -> None:
         listing, target = self._listing(item, result), self._targets[item]
         self._refuse_if_edited(target, [item.key])
         self._journal.write(target, self._format.content([listing]), [item.key])
@@ -163,17 +165,17 @@ class OneFile(_SavedReport):
         for key in keys:
             entry = self._journal.entry(key)
             if entry is None and key not in own_keys:
-                raise AbnError(f"{self._output} holds {key}, which its journal has lost. Choose another --output.")
+                raise OutputError(f"{self._output} holds {key}, which its journal has lost. Choose another --output.")
             if entry and (key in own_keys or entry.source not in keys_now):  # else a namesake has changed its key
                 listings[key] = self._stored_listing(key, entry)
         return listings
 
-    def finished(self, item: Input, stamp: str) -> Result | None:
+    def finished(self, item: Input, stamp: str) -> Findings | None:
         if entry := self._current(item, stamp, self._output, item.key in self._listings):
             self._listings[item.key], self._is_written = self._stored_listing(item.key, entry), False
         return entry.result(item.path) if entry else None
 
-    def add(self, item: Input, stamp: str, result: Result) -> None:
+    def add(self, item: Input, stamp: str, result: Findings) -> None:
         self._listings[item.key] = listing = _without_curves(self._listing(item, result))
         self._journal.record(item.key, Entry.of(listing, stamp, self._selection))
         self._is_written = False
@@ -190,5 +192,7 @@ class OneFile(_SavedReport):
     def flush(self) -> None:
         if not self._is_written:
             self._write()
+        if self._listings and self._format.save_companion:
+            self._format.save_companion(list(self._listings.values()), self._output)
         if len({listing.result.fingerprint for listing in self._listings.values()}) > 1:
             log.warning("%s also holds videos that another model answered. Name them too, to redo them.", self._output)

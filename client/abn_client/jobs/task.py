@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from abn_client.model import Model
 from abn_client.pipeline.whole_video import Pipeline, Progress
+from abn_client.session import Session
 from abn_client.video.inputs import Input
 from abn_core.errors import AbnError
 
@@ -12,7 +12,7 @@ T = TypeVar("T")
 Task = Callable[[Pipeline, Input, Progress | None], T]
 
 
-def attempt(model: Model, task: Task[T], item: Input, progress: Progress | None = None) -> T | AbnError:
+def attempt(model: Session, task: Task[T], item: Input, progress: Progress | None = None) -> T | AbnError:
     try:
         return model.on_one_model(lambda pipeline: task(pipeline, item, progress))
     except AbnError as error:

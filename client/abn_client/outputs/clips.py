@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from abn_client.result import Proposal, Result
+from abn_client.findings import Findings, Proposal
 from abn_client.video.container import open_container, open_file
 from abn_client.video.encoding import ENCODED_SIGNATURE, Mp4Writer
 from abn_client.video.reader import open_video
@@ -36,10 +36,11 @@ def is_own_clip(path: Path) -> bool:
 
 
 def cut_clips(
-    result: Result, key: str, proposals: Sequence[Proposal], folder: Path, only_missing: bool = False
-) -> None:
+    result: Findings, key: str, proposals: Sequence[Proposal], folder: Path, only_missing: bool = False
+) -> list[Path]:
     """One pass over the video serves every clip. They are encoded anew, as a copy can start only at a key frame."""
     spans = {_clip_path(folder, key, each): (each.start_seconds, each.end_seconds) for each in proposals}
+    paths = list(spans)
     for path in [path for path in spans if path.exists()]:
         if not is_own_clip(path):
             raise AbnError(f"{path} exists and ABN Serve did not write it. Remove it or choose another --clips folder.")
@@ -47,7 +48,7 @@ def cut_clips(
             del spans[path]
     waiting = deque(sorted(spans, key=spans.__getitem__))
     if not waiting:
-        return
+        return paths
     writing: dict[Mp4Writer, ExitStack] = {}
     silenced = 0
     with open_video(result.path, result.frames_per_second) as video, ExitStack() as unfinished:
@@ -68,3 +69,4 @@ def cut_clips(
                 break
     if silenced:
         raise AbnError(f"The sound of {result.path} is damaged, so {silenced} of its clips lack some of it.")
+    return paths

@@ -1,16 +1,39 @@
 """What one video contributes to an output."""
 
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from abn_client.result import Proposal, Result
+from abn_client.findings import Findings, Proposal
+from abn_core.support.console import printable
+
+_NOT_XML = re.compile("[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 @dataclass(frozen=True)
 class Listing:
     key: str
-    result: Result
+    result: Findings
     proposals: list[Proposal]
     is_training_video: bool | None = None  # None if the model does not record them
+
+
+def label_or_default(proposal: Proposal) -> str:
+    return proposal.label or "action"
+
+
+def xml_text(text: str) -> str:
+    """XML cannot hold control characters, even escaped."""
+    return _NOT_XML.sub(lambda found: printable(found[0]), text)
+
+
+def in_lanes(proposals: Iterable[Proposal]) -> Iterator[tuple[Proposal, int]]:
+    """In order of time, each with the first lane in which it overlaps nothing."""
+    lane_ends: list[float] = []
+    for each in sorted(proposals, key=lambda each: each.start_seconds):
+        lane = next((index for index, end in enumerate(lane_ends) if end <= each.start_seconds + 1e-6), len(lane_ends))
+        lane_ends[lane : lane + 1] = [each.end_seconds]
+        yield each, lane
 
 
 def clock(seconds: float, decimals: int = 1, with_hours: bool = False) -> str:
@@ -31,7 +54,7 @@ class Selection:
     is_ranking: bool = False
     only_events: bool = False
 
-    def chosen(self, result: Result, lists_all: bool) -> list[Proposal]:
+    def chosen(self, result: Findings, lists_all: bool) -> list[Proposal]:
         if (lists_all or self.is_count_given) and not self.only_events:
             return [each for each in result.proposals if each.score >= (self.min_score or 0)]
         events = result.highlights(self.min_score)

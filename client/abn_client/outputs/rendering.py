@@ -6,14 +6,20 @@ import io
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from abn_client.outputs.listing import Listing, clock
+from abn_client.outputs.elan import EAF_KIND, render_eaf
+from abn_client.outputs.label_studio import TASKS_KIND, render_tasks, save_labelling_config
+from abn_client.outputs.listing import Listing, clock, label_or_default
+from abn_core.errors import UsageError
+from abn_core.formats.annotations.spreadsheet import CSV_COLUMNS
 from abn_core.formats.results import RESULTS_KIND, RESULTS_SIGNATURE, describe_run, result_entry, results_json
+from abn_core.formats.video_names import VideoFacts
 from abn_core.support.console import printable
+from abn_core.support.tables import as_cell
 
 _TIMELINE_CHARACTERS = 32
-_CSV_COLUMNS = ("video", "start", "end", "label", "score", "label_score")
 _TABLE_HEADING = "start       end  score  timeline"
 
 
@@ -25,6 +31,8 @@ class Format:
     is_per_video: bool = False
     is_one_document: bool = False  # so it cannot be printed a video at a time
     file_prefix: str = ""
+    shows_near_misses: bool = False  # so it needs the best hundred proposals, though it lists events
+    save_companion: Callable[[list[Listing], Path | None], None] | None = None  # what goes with the file
 
     def content(self, listings: list[Listing]) -> bytes:
         return (self.file_prefix + self.render(listings)).encode(errors="backslashreplace")
@@ -66,8 +74,8 @@ def _json(listings: list[Listing]) -> str:
     damaged = {listing.key: listing.result.damage for listing in listings if listing.result.damage}
     is_known = any(listing.is_training_video is not None for listing in listings)
     trained = [listing.key for listing in listings if listing.is_training_video] if is_known else None
-    seconds = {listing.key: listing.result.duration_seconds for listing in listings}
-    described = describe_run((listing.result.fingerprint for listing in listings), seconds, trained)
+    facts = {each.key: VideoFacts(each.result.duration_seconds, each.result.frames_per_second) for each in listings}
+    described = describe_run((listing.result.fingerprint for listing in listings), facts, trained)
     return results_json(results, described | {"incomplete": damaged} if damaged else described)
 
 
@@ -80,31 +88,24 @@ def version_1_json(listings: list[Listing]) -> str:
     return results_json(results, {})
 
 
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    return f"'{cell}" if cell.lstrip()[:1] in tuple("=+-@") or cell[:1] in ("\t", "\r") else cell
-
-
 def _csv(listings: list[Listing]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)  # quoted, as some locales split cells at semicolons
-    text.write(",".join(_CSV_COLUMNS) + "\r\n")
+    text.write(",".join(CSV_COLUMNS) + "\r\n")
     for listing in listings:
         if not listing.proposals:
-            writer.writerow([_as_text(listing.key), *[""] * (len(_CSV_COLUMNS) - 1)])
+            writer.writerow([as_cell(listing.key), *[""] * (len(CSV_COLUMNS) - 1)])
         for each in listing.proposals:
             entry = result_entry(each.start_seconds, each.end_seconds, each.score, each.label)
             share = "" if each.label_score is None else round(each.label_score, 4)
-            writer.writerow(
-                [_as_text(listing.key), *entry["segment"], _as_text(each.label or ""), entry["score"], share]
-            )
+            writer.writerow([as_cell(listing.key), *entry["segment"], as_cell(each.label or ""), entry["score"], share])
     return text.getvalue()
 
 
 def _vtt(listings: list[Listing]) -> str:
     cues = [
         f"{clock(each.start_seconds, 3, with_hours=True)} --> {clock(each.end_seconds, 3, with_hours=True)}\n"
-        f"{html.escape(printable(each.label or 'action'), quote=False)} ({each.score:.2f})\n"
+        f"{html.escape(printable(label_or_default(each)), quote=False)} ({each.score:.2f})\n"
         for each in sorted(listings[0].proposals, key=lambda each: each.start_seconds)
     ]
     return "\n".join([f"WEBVTT - {RESULTS_SIGNATURE}\n", *cues])
@@ -122,12 +123,26 @@ FORMATS = {
     # Excel reads a file as UTF-8 only behind a byte order mark.
     "csv": Format(
         _csv,
-        re.compile(rb"(\xef\xbb\xbf)?" + ",".join(_CSV_COLUMNS).encode()),
+        re.compile(rb"(\xef\xbb\xbf)?" + ",".join(CSV_COLUMNS).encode()),
         is_one_document=True,
         file_prefix="\ufeff",
     ),
     "vtt": Format(_vtt, re.compile(f"WEBVTT - {RESULTS_SIGNATURE}".encode()), is_per_video=True),
     "html": Format(
-        _html, re.compile(f'(?s)<!doctype html>.*"generator" content="{RESULTS_SIGNATURE}'.encode()), is_per_video=True
+        _html,
+        re.compile(f'(?s)<!doctype html>.*"generator" content="{RESULTS_SIGNATURE}'.encode()),
+        is_per_video=True,
+        shows_near_misses=True,
+    ),
+    "eaf": Format(render_eaf, EAF_KIND, is_per_video=True),
+    "label-studio": Format(
+        render_tasks, TASKS_KIND, is_one_document=True, shows_near_misses=True, save_companion=save_labelling_config
     ),
 }
+
+
+def format_name(given: str | None, output: Path | None) -> str:
+    if given is not None and given not in FORMATS:
+        raise UsageError(f"Unknown format {given!r}. The formats are {', '.join(FORMATS)}.")
+    suffix = output.suffix[1:].lower() if output else ""
+    return given or (suffix if suffix in FORMATS else "table")

@@ -10,8 +10,8 @@ import numpy as np
 from jinja2 import Environment, PackageLoader
 from PIL import Image
 
-from abn_client.outputs.listing import Listing, clock
-from abn_client.result import Result
+from abn_client.findings import Findings, Proposal
+from abn_client.outputs.listing import Listing, clock, in_lanes
 from abn_client.video.encoding import Mp4Writer
 from abn_client.video.reader import open_video
 from abn_core.formats.results import RESULTS_SIGNATURE
@@ -19,6 +19,8 @@ from abn_core.formats.results import RESULTS_SIGNATURE
 _VIDEO_BUDGET_BITS = 8 * 40e6
 _STRIP_THUMBNAILS, _THUMBNAIL_PIXELS = 12, 160
 _MAX_CURVE_POINTS = 2000
+_LOWEST_THRESHOLD, _MAX_NEAR_MISSES = 0.01, 50
+_SAME_PERSON_SHARE = 0.35  # of the frame, that any side of a box may move between detections
 
 
 def _data_url(media_type: str, content: bytes) -> str:
@@ -32,7 +34,7 @@ def _thumbnail(image: np.ndarray) -> str:
     return _data_url("image/jpeg", buffer.getvalue())
 
 
-def _preview(result: Result, thumbnail_seconds: list[float]) -> tuple[str, dict[float, str]]:
+def _preview(result: Findings, thumbnail_seconds: list[float]) -> tuple[str, dict[float, str]]:
     """A small copy that every browser plays on our own clock, whatever the original's codec, and the thumbnails."""
     duration, buffer = result.duration_seconds, io.BytesIO()
     bits_per_second = int(min(1e6, _VIDEO_BUDGET_BITS / duration))
@@ -54,7 +56,7 @@ def _preview(result: Result, thumbnail_seconds: list[float]) -> tuple[str, dict[
     return _data_url("video/mp4", buffer.getvalue()), thumbnails
 
 
-def _polylines(result: Result) -> dict[str, str]:
+def _polylines(result: Findings) -> dict[str, str]:
     """Points in a 1000 x 100 box. A long video keeps each stretch's peak."""
     if result.curves is None:
         return {}
@@ -68,24 +70,45 @@ def _polylines(result: Result) -> dict[str, str]:
     }
 
 
-def _agents(result: Result) -> dict[str, Any]:
+def followed(boxes: np.ndarray, group_snippets: int) -> np.ndarray:
+    """[snippets, slots, 4] boxes that are held for a group, moved steadily from each detection to the next."""
+    keys, moved = boxes[::group_snippets], boxes.copy()
+    for group, key in enumerate(keys):
+        for snippet in range(group * group_snippets, min(len(boxes), (group + 1) * group_snippets)):
+            offset = (snippet + 0.5) / group_snippets - group - 0.5  # in groups, from the detection
+            other = keys[np.clip(group + int(np.sign(offset)), 0, len(keys) - 1)]
+            distances = np.abs(key[:, None] - other).max(axis=2) + (other[:, 2] == 0)  # [slot, other slot]
+            is_same_person = (distances.min(axis=1) < _SAME_PERSON_SHARE) & (key[:, 2] > 0)
+            moved[snippet] += abs(offset) * (other[distances.argmin(axis=1)] - key) * is_same_person[:, None]
+    return moved
+
+
+def _agents(result: Findings) -> dict[str, Any]:
     """For each snippet, [left, top, right, bottom, attention] of each person, in percent."""
-    if result.agents is None:
+    if (agents := result.agents) is None:
         return {"rate": 1, "snippets": []}
-    rows = np.rint(100 * np.concatenate([result.agents.boxes, result.agents.attention[..., None]], axis=2)).astype(int)
-    return {"rate": result.agents.snippets_per_second, "snippets": [each[each[:, 2] > 0].tolist() for each in rows]}
+    boxes = followed(agents.boxes, agents.group_snippets)
+    rows = np.rint(100 * np.concatenate([boxes, agents.attention[..., None]], axis=2)).astype(int)
+    return {"rate": agents.snippets_per_second, "snippets": [each[each[:, 2] > 0].tolist() for each in rows]}
+
+
+def _near_misses(listing: Listing) -> list[Proposal]:
+    """The best that a lower threshold would add."""
+    listed = set(listing.proposals)
+    others = [each for each in listing.result.highlights(_LOWEST_THRESHOLD) if each not in listed]
+    return sorted(others, key=lambda each: -each.score)[:_MAX_NEAR_MISSES]
 
 
 def render_page(listing: Listing) -> str:
-    result, segments = listing.result, []
+    result, near_misses = listing.result, set(_near_misses(listing))
     strip = [(index + 0.5) / _STRIP_THUMBNAILS * result.duration_seconds for index in range(_STRIP_THUMBNAILS)]
-    middles = [(each.start_seconds + each.end_seconds) / 2 for each in listing.proposals]
-    video, thumbnails = _preview(result, strip + middles)
-    lane_ends: list[float] = []
-    for each, middle in sorted(zip(listing.proposals, middles, strict=True), key=lambda pair: pair[0].start_seconds):
-        lane = next((index for index, end in enumerate(lane_ends) if end <= each.start_seconds + 1e-6), len(lane_ends))
-        lane_ends[lane : lane + 1] = [each.end_seconds]
-        segments.append(vars(each) | {"lane": lane, "thumbnail": thumbnails[middle]})
+    middles = {each: (each.start_seconds + each.end_seconds) / 2 for each in (*listing.proposals, *near_misses)}
+    video, thumbnails = _preview(result, [*strip, *middles.values()])
+    lanes = dict(in_lanes(middles))
+    segments = [
+        vars(each) | {"lane": lane, "thumbnail": thumbnails[middles[each]], "is_listed": each not in near_misses}
+        for each, lane in lanes.items()
+    ]
     environment = Environment(loader=PackageLoader("abn_client.outputs", "."), autoescape=True, trim_blocks=True)
     environment.filters["clock"] = clock
     return environment.get_template("result_page.html").render(
@@ -95,7 +118,9 @@ def render_page(listing: Listing) -> str:
         video=video,
         strip=[thumbnails[seconds] for seconds in strip],
         segments=segments,
-        lanes=max(1, len(lane_ends)),
+        lanes=1 + max(lanes.values(), default=0),
+        listed=len(listing.proposals),
+        lowest_threshold=_LOWEST_THRESHOLD,
         curves=_polylines(result),
         agents=_agents(result),
     )

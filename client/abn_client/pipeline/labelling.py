@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from abn_client.result import Proposal
+from abn_client.findings import Proposal
 from abn_client.runners.base import Runner
 from abn_core.config import NetworkConfig
 from abn_core.errors import UsageError

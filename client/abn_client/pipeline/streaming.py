@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from abn_client.findings import Proposal
 from abn_client.pipeline.labelling import Labels
 from abn_client.pipeline.snippet_stream import stream_snippets
 from abn_client.pipeline.whole_video import Pipeline
-from abn_client.result import Proposal
 from abn_client.video.live import Event, LiveSource, RunEnd, RunStart
 from abn_client.video.snippets import Group
 from abn_core.config import NetworkConfig

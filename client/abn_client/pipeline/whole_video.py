@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from abn_client.findings import Agents, Findings
 from abn_client.pipeline.labelling import Labeller, Labels
 from abn_client.pipeline.snippet_stream import stream_snippets
-from abn_client.result import Agents, Result
 from abn_client.runners.base import Runner
 from abn_client.video.reader import VideoReader, open_video
 from abn_client.video.snippets import SnippetSampler
@@ -116,7 +116,7 @@ class Pipeline:
             )
         return streams, Timeline(count, rate, video.duration_seconds)
 
-    def _result(self, path: Path, streams: Arrays, timeline: Timeline, request: Request, labels: Labels) -> Result:
+    def _result(self, path: Path, streams: Arrays, timeline: Timeline, request: Request, labels: Labels) -> Findings:
         network, embeddings = self.network(request.max_window_seconds), streams.get("embedding")
         self._check_length(path, timeline.duration_seconds, network)
         rule = labels.event_rule(network, request.strictness)
@@ -128,8 +128,13 @@ class Pipeline:
             rule = EventRule(_QUERY_BAR * proposals[0].score)
         agents = None
         if "attention" in streams:
-            agents = Agents(timeline.snippets_per_second, streams["agent_boxes"], streams["attention"])
-        result = Result(
+            agents = Agents(
+                timeline.snippets_per_second,
+                streams["agent_boxes"],
+                streams["attention"],
+                self.extractor.group_snippets,
+            )
+        result = Findings(
             path,
             timeline.duration_seconds,
             proposals,
@@ -143,7 +148,7 @@ class Pipeline:
         is_listed = listed_rows(result.event_marks(), quota.count)
         return replace(result, proposals=list(itertools.compress(proposals, is_listed)))
 
-    def infer(self, path: Path, request: Request, progress: Progress | None = None) -> Result:
+    def infer(self, path: Path, request: Request, progress: Progress | None = None) -> Findings:
         network, labels = self.network(request.max_window_seconds), self.labeller.choose(request.labels, request.query)
         labels.event_rule(network, request.strictness)  # what cannot be had fails before the video is read
         wanted = ["feature", "agent_boxes", "attention"]
@@ -157,7 +162,7 @@ class Pipeline:
 
     def infer_features(
         self, source: FeatureSource, request: Request, duration_seconds: float | None, snippets_per_second: float | None
-    ) -> Result:
+    ) -> Findings:
         """For a model that was trained on outside features."""
         network, labels = self.network(), self.labeller.choose(request.labels, request.query)
         streams = {name: np.asarray(array, np.float32) for name, array in network_streams(source, network).items()}
@@ -178,6 +183,9 @@ class Pipeline:
         with open_video(path, frames_per_second) as video:
             streams, timeline = self._snippets(video, _STORED_STREAMS, progress)
         header = FeatureHeader(
-            extractor=self.extractor, duration_seconds=timeline.duration_seconds, damage=video.damage
+            extractor=self.extractor,
+            duration_seconds=timeline.duration_seconds,
+            damage=video.damage,
+            frames_per_second=video.frames_per_second,
         )
         return streams, header

@@ -1,5 +1,6 @@
 """Opens a local video safely, and finds the stream that a player shows."""
 
+import io
 import itertools
 from collections import Counter
 from collections.abc import Collection
@@ -13,7 +14,8 @@ from av.codec.hwaccel import HWAccel, hwdevices_available
 from av.container import InputContainer
 from av.video.stream import VideoStream
 
-from abn_core.errors import AbnError
+from abn_client.video.frame_folders import JoinedFiles, numbered_frames
+from abn_core.errors import VideoError
 from abn_core.limits import MAX_DURATION_SECONDS, MAX_FRAME_PIXELS
 from abn_core.support.hardware import gpu_name
 
@@ -24,19 +26,22 @@ VIDEO_FORMATS = (
 _OTHER_FORMATS = "mp3,wav,flac,aac,aiff,image2,png_pipe,jpeg_pipe,webp_pipe,bmp_pipe,tiff_pipe"
 # Playlists and concat scripts are not on the list, and nothing may open a protocol, so input names no other input.
 SELF_CONTAINED = {"format_whitelist": f"{VIDEO_FORMATS},{_OTHER_FORMATS}", "protocol_whitelist": "none"}
+PICTURE_STREAMS = ("jpeg_pipe", "png_pipe")  # one picture is a still, and several are a video without times
 _PROBED_PACKETS = 1000
 _STILL_BRANDS = ("avif", "heic", "heix", "mif1")
 
 
 def open_file(path: Path) -> BinaryIO:
+    if path.is_dir():
+        return io.BufferedReader(JoinedFiles(numbered_frames(path)))
     if not path.is_file():
-        raise AbnError(f"{path} {'is not a regular file' if path.exists() else 'does not exist'}. Check the path.")
+        raise VideoError(f"{path} {'is not a regular file' if path.exists() else 'does not exist'}. Check the path.")
     if path.stat().st_size == 0:
-        raise AbnError(f"{path} is empty (0 bytes). Copy or download it again.")
+        raise VideoError(f"{path} is empty (0 bytes). Copy or download it again.")
     try:
         return path.open("rb")
     except OSError as error:
-        raise AbnError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from None
+        raise VideoError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from None
 
 
 def size_limit() -> dict[str, str]:
@@ -62,7 +67,7 @@ def open_container(file: Any, name: str, hardware: HWAccel | None = None) -> Inp
     try:
         return av.open(file, "r", options=SELF_CONTAINED | size_limit(), metadata_errors="replace", hwaccel=hardware)
     except (av.FFmpegError, OSError):
-        raise AbnError(
+        raise VideoError(
             f"{name} is not a video, or was cut short before its index. Check that it plays, or copy it again."
         ) from None
 
@@ -79,16 +84,16 @@ def still_streams(container: InputContainer) -> set[int]:
 def video_stream(container: InputContainer, name: str, stills: Collection[int] = ()) -> VideoStream:
     """The main picture: the largest that moves. A recorder often marks its small preview as the default."""
     kind = container.format.name
-    is_picture_file = kind == "image2" or (kind.endswith("_pipe") and kind != "jpeg_pipe")  # that may be bare MJPEG
+    is_picture_file = kind == "image2" or (kind.endswith("_pipe") and kind not in PICTURE_STREAMS)
     if is_picture_file or container.metadata.get("major_brand") in _STILL_BRANDS:
-        raise AbnError(f"{name} is a still image. Give a video.")
+        raise VideoError(f"{name} is a still image. Give a video.")
     flags = av.stream.Disposition
     streams = [each for each in container.streams.video if not each.disposition & flags.attached_pic]
     if not streams:
-        raise AbnError(f"{name} has {'only audio' if container.streams.audio else 'no picture'}. Give a video.")
+        raise VideoError(f"{name} has {'only audio' if container.streams.audio else 'no picture'}. Give a video.")
     streams = [each for each in streams if each.codec_context is not None]
     if not streams:
-        raise AbnError(f"{name} uses a codec that FFmpeg cannot decode. Convert it to H.264.")
+        raise VideoError(f"{name} uses a codec that FFmpeg cannot decode. Convert it to H.264.")
 
     def rank(stream: VideoStream) -> tuple[bool, int, bool]:
         moves = stream.frames != 1 and stream.index not in stills
@@ -96,7 +101,7 @@ def video_stream(container: InputContainer, name: str, stills: Collection[int] =
 
     stream = max(streams, key=rank)
     if stream.width * stream.height > MAX_FRAME_PIXELS:
-        raise AbnError(f"{name} is {stream.width}x{stream.height}, over the limit of 16K frames. Scale it down.")
+        raise VideoError(f"{name} is {stream.width}x{stream.height}, over the limit of 16K frames. Scale it down.")
     return stream
 
 
@@ -117,4 +122,4 @@ def last_seconds(container: InputContainer, stream: VideoStream) -> float:
 
 def check_duration(seconds: float, name: str) -> None:
     if seconds > MAX_DURATION_SECONDS:
-        raise AbnError(f"{name} is over the limit of {MAX_DURATION_SECONDS // 3600} hours. Split it.")
+        raise VideoError(f"{name} is over the limit of {MAX_DURATION_SECONDS // 3600} hours. Split it.")

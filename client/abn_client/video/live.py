@@ -18,7 +18,7 @@ from abn_client.video.network import open_url
 from abn_client.video.reader import VideoReader, open_video
 from abn_client.video.snippets import Group, SnippetSampler
 from abn_core.config import ExtractorConfig
-from abn_core.errors import AbnError, UsageError
+from abn_core.errors import AbnError, UsageError, VideoError
 from abn_core.support.console import log
 
 _SCHEMES = ("http", "https", "rtsp", "rtsps")
@@ -143,7 +143,7 @@ class LiveSource:
             self._read(video, cause="")
         if not (self._is_url and self._is_live):
             if video.damage:
-                raise AbnError(f"{video.damage}. The proposals cover only what could be read.")
+                raise VideoError(f"{video.damage}. The proposals cover only what could be read.")
             return
         log.warning("%s broke off at %.1f s; reconnecting.", self.name, self._seconds)
         pause_seconds = _POLL_SECONDS
@@ -156,7 +156,7 @@ class LiveSource:
                 pause_seconds = _POLL_SECONDS
             except AbnError:
                 pause_seconds = min(2 * pause_seconds, 2.0)
-        raise AbnError(
+        raise VideoError(
             f"{self.name} has been gone for {self._options.reconnect_seconds:g} s. Check it, or raise --reconnect."
         )
 

@@ -15,7 +15,7 @@ import certifi
 from av.container import InputContainer
 
 from abn_client.video.container import VIDEO_FORMATS, size_limit
-from abn_core.errors import AbnError
+from abn_core.errors import VideoError
 
 _OPTIONS = {
     "protocol_whitelist": "http,https,tcp,tls,rtp,udp,crypto",  # never `file`: a playlist cannot read this disk
@@ -95,4 +95,4 @@ def open_url(url: str, name: str, authority: Path | None) -> InputContainer:
         return _open_https(url, options) if scheme == "https" else _open(url, options=options)
     except (av.FFmpegError, OSError) as error:
         remedy = "Check the address" + (", and its certificate or --ca-cert" if scheme in ("https", "rtsps") else "")
-        raise AbnError(f"Cannot open {name}: {error.strerror}. {remedy}.") from None
+        raise VideoError(f"Cannot open {name}: {error.strerror}. {remedy}.") from None

@@ -14,6 +14,7 @@ from av.container import InputContainer
 
 from abn_client.video.clock import UnbrokenClock
 from abn_client.video.container import (
+    PICTURE_STREAMS,
     check_duration,
     last_seconds,
     nvdec,
@@ -24,7 +25,7 @@ from abn_client.video.container import (
     video_stream,
 )
 from abn_client.video.integrity import has_read_all_but_padding, structural_fault
-from abn_core.errors import AbnError
+from abn_core.errors import UsageError, VideoError
 from abn_core.limits import MAX_DURATION_SECONDS
 from abn_core.support.console import log
 
@@ -67,7 +68,7 @@ class VideoReader:
         self.duration_seconds = 0.0  # measured, and final once the frames have run out
         self.damage: str | None = None
         self._tick_seconds = float(self.stream.time_base or 0)
-        self.is_bare = bool(container.format.flags & _NO_TIMESTAMPS) or container.format.name == "jpeg_pipe"
+        self.is_bare = bool(container.format.flags & _NO_TIMESTAMPS) or container.format.name in PICTURE_STREAMS
         stated_rate = self.stream.codec_context.framerate if self.is_bare else self.stream.guessed_rate
         given_rate = frames_per_second if self.is_bare else None
         self.frames_per_second = given_rate or float(stated_rate or _USUAL_RATE)
@@ -184,11 +185,15 @@ class VideoReader:
         if held is None and not (
             self.stream.width and self.stream.codec_context.width
         ):  # FFmpeg forgets a size that is over `max_pixels`
-            raise AbnError(f"{self.name} is over the limit of 16K frames, or damaged. Scale it down, or copy it again.")
+            raise VideoError(
+                f"{self.name} is over the limit of 16K frames, or damaged. Scale it down, or copy it again."
+            )
         if held is None:
-            raise AbnError(f"{self.name} has no frame that can be decoded. It is damaged or cut short; copy it again.")
+            raise VideoError(
+                f"{self.name} has no frame that can be decoded. It is damaged or cut short; copy it again."
+            )
         if count == 1 and self.damage is None and self._file is not None:
-            raise AbnError(f"{self.name} is a still image (one frame). Give a video.")
+            raise VideoError(f"{self.name} is a still image (one frame). Give a video.")
         check_duration(self.duration_seconds if self._file is not None else 0, self.name)
         yield ShownFrame(held, held_seconds, self.duration_seconds, is_last=True)
 
@@ -214,6 +219,8 @@ def _look_ahead(file: BinaryIO, name: str, container: InputContainer) -> set[int
 def open_video(path: Path, frames_per_second: float | None = None) -> Iterator[VideoReader]:
     with ExitStack() as stack:
         file, name = stack.enter_context(open_file(path)), str(path)
+        if path.is_dir() and not frames_per_second:
+            raise UsageError(f"The frames in {path} carry no times. Give --frame-rate.")
         container = stack.enter_context(open_container(file, name))
         stills = _look_ahead(file, name, container)
         stream = video_stream(container, name, stills)

@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from abn_core.errors import AbnError, name_some
+from abn_core.errors import AbnError, OutputError, name_some
 from abn_core.formats.checkpoint import is_checkpoint
 from abn_core.formats.repository import ASSET_FILES, MODEL_NAMES, Manifest, Repository, served_name
 from abn_core.support.atomic import link_tree, write_text
@@ -19,15 +19,15 @@ _RETIRED = Path(served_name("manifest"), "retired")
 def check_only_ours(output: Path) -> None:
     """Model folders are replaced whole, so one that holds anything but ours is not ours to replace."""
     if is_checkpoint(output):
-        raise AbnError(f"{output} is a checkpoint. To export it, give it as --checkpoint, and another --output.")
+        raise OutputError(f"{output} is a checkpoint. To export it, give it as --checkpoint, and another --output.")
     is_exported = bool(Repository.versions(output))
     for folder in (output / name for name in OUR_FOLDERS if (output / name).exists()):
         if not folder.is_dir():
-            raise AbnError(f"{folder} is in the way, and abn-export did not write it. Move it.")
+            raise OutputError(f"{folder} is in the way, and abn-export did not write it. Move it.")
         for entry in folder.iterdir():
             is_stored = is_exported and (entry.name.isdecimal() or entry == output / _RETIRED)
             if not (is_stored or entry.name in (MODEL_CONFIG_FILE, ".DS_Store")):
-                raise AbnError(f"{entry} is in the way, and abn-export did not write it. Move it.")
+                raise OutputError(f"{entry} is in the way, and abn-export did not write it. Move it.")
 
 
 def _link_models(source: Path, target: Path, left_out: str) -> None:
@@ -81,7 +81,7 @@ def make_room(output: Path, scratch: Path, manifest: Manifest, must_add: bool) -
             notice = f"Earlier versions are kept beside it: {name_some(kept)}."
     elif must_add:
         cause = "has other tensors or another backend" if versions else "is not there yet"
-        raise AbnError(
+        raise OutputError(
             f"The model in {output} {cause}, and Triton gives all versions one config. Leave out --add-version."
         )
     elif versions:
