@@ -1,5 +1,6 @@
 """What every command shares: messages on standard error, and exit codes."""
 
+import io
 import logging
 import os
 import signal
@@ -44,6 +45,8 @@ def run_app(app: Callable[[], object]) -> None:
     log.handlers = [_StandardErrorHandler()]
     log.setLevel(logging.INFO)
     log.propagate = False
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a label need not fit the terminal's encoding
     signal.signal(signal.SIGTERM, _interrupt)  # so that a plain `kill` cleans up as Ctrl-C does
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     try:

@@ -12,9 +12,9 @@ from abn_core.formats.annotations.source import AnnotationFile, Record
 from abn_core.formats.annotations.times import Times
 from abn_core.support.console import log
 
-_AGGREGATED = ("behavior", "behavior type", "start (s)", "stop (s)")
-_TABULAR, _NEWER_TABULAR = ("behavior", "subject", "time", "status"), ("behavior", "behavior type", "time")
-_MEDIA = ("media file name", "media file path", "media file")
+_AGGREGATED = ("behavior", "behaviortype", "start", "stop")
+_TABULAR, _NEWER_TABULAR = ("behavior", "subject", "time", "status"), ("behavior", "behaviortype", "time")
+_MEDIA = ("mediafilename", "mediafilepath", "mediafile")
 _PREAMBLE_OFFSET = re.compile(r'^"?Time offset \(s\)"?[,;\t]"?(-?[\d.]+)', re.MULTILINE)
 _ROUNDING_SECONDS = 0.5
 _TIMES = Times((), ",")
@@ -38,13 +38,18 @@ def recognises(file: AnnotationFile) -> bool:
     return bool(_headings(file))
 
 
+def _seconds(cell: str, where: str) -> float:
+    """BORIS writes three decimals and no thousands, so a comma is a spreadsheet's decimal mark."""
+    return _TIMES.seconds(cell if "." in cell else cell.replace(",", "."), where)
+
+
 def _kind(record: Record) -> str:
-    return (record.get("status") or record.get("behavior type") or "").upper()
+    return (record.get("status") or record.get("behaviortype") or "").upper()
 
 
 def _aggregated_states(rows: Rows) -> Iterator[_State]:
     for where, record in rows:
-        start, end = (_TIMES.seconds(record[name], where) for name in ("start (s)", "stop (s)"))
+        start, end = (_seconds(record[name], where) for name in ("start", "stop"))
         yield _State(start, end, record["behavior"], where)
 
 
@@ -54,7 +59,7 @@ def _tabular_states(rows: Rows) -> Iterator[_State]:
         modifiers = (value for name, value in record.items() if name.startswith("modifier"))
         key, seconds = (
             (record.get("subject", ""), record["behavior"], *modifiers),
-            _TIMES.seconds(record["time"], where),
+            _seconds(record["time"], where),
         )
         if _kind(record) == "START" and key not in begun:
             begun[key] = seconds, where
@@ -70,21 +75,19 @@ def _tabular_states(rows: Rows) -> Iterator[_State]:
 def _media_seconds(file: AnnotationFile, rows: Rows) -> dict[str, float]:
     """The observation's files in order, with their lengths. That of a lone one is not needed."""
     where, first = rows[0]
-    if first.get("source") and first.get("media duration (s)"):  # of the first player; the others show the same time
+    if first.get("source") and first.get("mediaduration"):  # of the first player; the others show the same time
         names = re.sub(r"^player #\d+: ?", "", first["source"].split("|")[0], flags=re.IGNORECASE).split(";")
-        lengths = first["media duration (s)"].split("|")[0].split(";")
+        lengths = first["mediaduration"].split("|")[0].split(";")
         if len(names) == len(lengths) > 1:
-            return {
-                name.strip(): _TIMES.seconds(each.strip(), where) for name, each in zip(names, lengths, strict=True)
-            }
-    in_time = sorted(rows, key=lambda row: _TIMES.seconds(row[1].get("time") or row[1]["start (s)"], row[0]))
+            return {name.strip(): _seconds(each.strip(), where) for name, each in zip(names, lengths, strict=True)}
+    in_time = sorted(rows, key=lambda row: _seconds(row[1].get("time") or row[1]["start"], row[0]))
     names = list(dict.fromkeys(next((record[key] for key in _MEDIA if record.get(key)), "") for _, record in in_time))
     if not all(names):
         raise AnnotationError(f"{where}: not every event of this observation names its media file. Export it again.")
     if len(names) == 1:
         return {names[0]: float("inf")}
-    facts, total = file.hints.facts(names), first.get("total length")
-    lengths_agree = not total or abs(sum(each.seconds for each in facts.values()) - _TIMES.seconds(total, where)) < (
+    facts, total = file.hints.facts(names), first.get("totallength")
+    lengths_agree = not total or abs(sum(each.seconds for each in facts.values()) - _seconds(total, where)) < (
         _ROUNDING_SECONDS * len(names)
     )
     if len(facts) < len(names) or not lengths_agree:
@@ -96,7 +99,7 @@ def _media_seconds(file: AnnotationFile, rows: Rows) -> dict[str, float]:
 
 
 def _refuse_time_offset(file: AnnotationFile, rows: Rows) -> None:
-    stated = [*_PREAMBLE_OFFSET.findall(file.text[:10_000]), rows[0][1].get("time offset (s)", "")]
+    stated = [*_PREAMBLE_OFFSET.findall(file.text[:10_000]), rows[0][1].get("timeoffset", "")]
     if any(each.strip("-0.,") for each in stated):
         raise AnnotationError(f"{rows[0][0]}: the observation has a time offset. Set it to 0, and export it again.")
 
@@ -105,7 +108,7 @@ def read(file: AnnotationFile) -> Videos:
     headings, observations, videos = _headings(file), defaultdict[str, Rows](list), Videos()
     assert headings
     for where, record in file.records(*headings):
-        observations[record.get("observation id", "")].append((where, record))
+        observations[record.get("observationid", "")].append((where, record))
     points = 0
     for rows in observations.values():
         _refuse_time_offset(file, rows)

@@ -27,6 +27,7 @@ _END_IN_OTHER_LANGUAGES = re.compile(
     r"(end|ende|endzeit|eind|einde|fin|fine|fim|final|slut|slutt|loppu|koniec|konec|bitiş|конец|结束|結束|終了|종료)"
     r"(时间|時間|時刻)?"
 )
+TOTAL = re.compile(r"(grand |sub)?(totale?s?|sum|summe|gesamt|average|mean):?")
 _EXAMPLE = '--columns "video=HEADING,start=HEADING,end=HEADING,label=HEADING"'
 
 
@@ -41,7 +42,7 @@ class Layout:
         return repr(tidy(cells[column])) if column < len(cells) and tidy(cells[column]) else f"column {column + 1}"
 
 
-def _plain(heading: str) -> str:
+def plain_heading(heading: str) -> str:
     """'Start time (s)' and 'start_sec' are 'starttime' and 'start'."""
     without_unit = re.sub(
         r"[(\[](s|secs?|seconds|[hms:.,f0]{4,})[)\]]|[ _](s|secs?|seconds)$", "", tidy(heading).lower()
@@ -66,14 +67,14 @@ def _places(headings: list[str], name: str) -> list[int]:
     if name.isdecimal() and name not in headings:
         return [int(name) - 1] if int(name) else []
     exact = [index for index, each in enumerate(headings) if tidy(each).lower() == tidy(name).lower()]
-    return exact or [index for index, each in enumerate(headings) if _plain(each) == _plain(name) != ""]
+    return exact or [index for index, each in enumerate(headings) if plain_heading(each) == plain_heading(name) != ""]
 
 
 def _named_columns(headings: list[str], asked: dict[str, str]) -> dict[str, list[int]]:
     """Each role's places: none if a heading that was asked for is absent, and two if one is repeated."""
     places = {role: _places(headings, name) for role, name in asked.items() if name}
     taken = {index for found in places.values() for index in found}
-    plain = ["" if index in taken else _plain(each) for index, each in enumerate(headings)]
+    plain = ["" if index in taken else plain_heading(each) for index, each in enumerate(headings)]
     for role, names in _HEADINGS.items():
         name = next((each for each in names if each in plain), None)
         if name and role not in asked and not (role == "end" and "length" in places):
@@ -119,7 +120,7 @@ def _in_usual_order(delimiter: str, rows: list[Row], asked: dict[str, str], path
     layout = Layout(delimiter, header, columns)
     if header and not asked.keys() & {"end", "length"}:
         third = headings[columns["end"]] if columns["end"] < len(headings) else ""
-        if not _END_IN_OTHER_LANGUAGES.fullmatch(_plain(third)):
+        if not _END_IN_OTHER_LANGUAGES.fullmatch(plain_heading(third)):
             raise AnnotationError(
                 f"{path}, row {header.line}: is {layout.title(columns['end'])} each segment's end, in seconds, or its "
                 f'length? Say which with --columns "end={tidy(third)}" or "length={tidy(third)}".{found}'

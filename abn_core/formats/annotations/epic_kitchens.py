@@ -4,7 +4,7 @@ from abn_core.formats.annotations.records import Videos, VideoTruth
 from abn_core.formats.annotations.source import AnnotationFile
 from abn_core.formats.annotations.times import Times
 
-_HEADINGS = ("video_id", "start_timestamp", "stop_timestamp", "verb", "verb_class", "noun", "noun_class")
+_HEADINGS = ("videoid", "starttimestamp", "stoptimestamp", "verb", "verbclass", "noun", "nounclass")
 
 
 def recognises(file: AnnotationFile) -> bool:
@@ -14,7 +14,7 @@ def recognises(file: AnnotationFile) -> bool:
 def read(file: AnnotationFile) -> Videos:
     videos, times = Videos(), Times((), ",")
     for where, record in file.records(*_HEADINGS):
-        start, end = (times.seconds(record[name], where) for name in ("start_timestamp", "stop_timestamp"))
+        start, end = (times.seconds(record[name], where) for name in ("starttimestamp", "stoptimestamp"))
         label = f"{record['verb']} {record['noun']}".strip()
-        videos.setdefault(record["video_id"], VideoTruth(where)).add(start, end, label, where)
+        videos.setdefault(record["videoid"], VideoTruth(where)).add(start, end, label, where)
     return videos

@@ -63,8 +63,8 @@ def _truth(annotation: dict[str, Any], where: str) -> VideoTruth:
     truth, regions = VideoTruth(where, is_in_frames=True), annotation["result"]
     if any("start" in region.get("value", {}) for region in regions):
         raise AnnotationError(f"{where} has regions of another tag than TimelineLabels, which is the one that is read.")
-    for region in (each for each in regions if each.get("type") == "timelinelabels"):
-        for span in region["value"].get("ranges") or []:
+    for region in (each for each in regions if "ranges" in each.get("value", {})):
+        for span in region["value"]["ranges"] or []:
             for label in region["value"].get("timelinelabels") or [""]:
                 row = f"{where}, region {region.get('id')}"
                 truth.add(max(0, float(span["start"]) - 1), float(span["end"]), tidy(label), row)

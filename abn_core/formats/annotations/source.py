@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from abn_core.errors import AbnError, AnnotationError
-from abn_core.formats.annotations.columns import parse_columns
+from abn_core.formats.annotations.columns import TOTAL, parse_columns, plain_heading
 from abn_core.formats.features import find_features, video_facts
 from abn_core.formats.video_names import VideoFacts, match_names
 from abn_core.formats.words import tidy
@@ -15,7 +15,7 @@ from abn_core.support.tables import DELIMITERS, Row, as_table_text, first_rows, 
 from abn_core.support.text_files import read_json, read_text
 from abn_core.support.workbooks import WORKBOOK_SUFFIX, sheet_rows
 
-Record = dict[str, str]  # cells by lower-case heading
+Record = dict[str, str]  # cells by `plain_heading`
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class AnnotationFile:
             except AbnError:
                 continue
             for row in rows:
-                if {tidy(cell).lower() for cell in row.cells}.issuperset(headings):
+                if set(map(plain_heading, row.cells)).issuperset(headings):
                     return delimiter, row
         return None
 
@@ -67,12 +67,14 @@ class AnnotationFile:
         found = self.header_with(*headings)
         assert found
         delimiter, header = found
-        names = [tidy(cell).lower() for cell in header.cells]
+        names = list(map(plain_heading, header.cells))
         for row in read_rows(self.text, delimiter, self.path):
             cells, where = list(map(tidy, row.cells)), f"{self.path}, row {row.line}"
             is_note = cells[0].startswith("#") and not any(cells[1:])
-            if row.line <= header.line or is_note or [cell.lower() for cell in cells] == names:
+            if row.line <= header.line or is_note or row.cells == header.cells or TOTAL.fullmatch(cells[0].lower()):
                 continue
             if any(cells[len(names) :]):
                 raise AnnotationError(f"{where}: more cells than headings. Quote cells that hold a {delimiter!r}.")
+            if len(cells) == 1:
+                raise AnnotationError(f"{where}: {cells[0][:60]!r} is no row of the table. Remove it.")
             yield where, dict(zip(names, cells + [""] * len(names), strict=False))

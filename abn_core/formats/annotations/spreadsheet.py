@@ -1,7 +1,6 @@
 """A spreadsheet's CSV of video, start, end and label, in any locale."""
 
 import itertools
-import re
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from abn_core.errors import AnnotationError, name_some
-from abn_core.formats.annotations.columns import Layout, find_layout
+from abn_core.formats.annotations.columns import TOTAL, Layout, find_layout
 from abn_core.formats.annotations.records import Videos, VideoTruth, known_subset, subset_name
 from abn_core.formats.annotations.source import AnnotationFile
 from abn_core.formats.annotations.times import Times, is_time
@@ -19,7 +18,6 @@ from abn_core.support.tables import from_cell, read_rows
 
 CSV_COLUMNS = ("video", "start", "end", "label", "score", "label_score")  # as `infer` writes them
 _REMEMBERED_CELLS = 4096  # names and labels repeat, and are then one string each
-_TOTAL = re.compile(r"(grand |sub)?(totale?s?|sum|summe|gesamt|average|mean):?")
 
 
 class _Sheet(NamedTuple):
@@ -102,7 +100,7 @@ def read_table(text: str, path: Path, asked: dict[str, str]) -> Videos:
     names, labels, subsets, *time_columns = (sheet.column(layout.columns.get(role)) for role in roles)
     times, videos = Times(itertools.chain(*time_columns), layout.delimiter), Videos()
     file_name = str(path)
-    totals = set() if is_ours else {name for name in set(names) if _TOTAL.fullmatch(name.lower())}
+    totals = set() if is_ours else {name for name in set(names) if TOTAL.fullmatch(name.lower())}
     for line, name, label, subset, first, second, duration in zip(
         sheet.lines, names, labels, subsets, *time_columns, strict=True
     ):

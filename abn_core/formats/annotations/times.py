@@ -30,10 +30,12 @@ class Times:
     """Reads times, knowing from the whole file whether '1,234' has a decimal mark or a thousands mark."""
 
     def __init__(self, cells: Iterable[str], delimiter: str) -> None:
-        self._cells, self._delimiter = cells, delimiter
+        self._cells, self._delimiter = list(cells), delimiter
 
     @cached_property
     def _marks(self) -> set[str]:
+        if self._delimiter != ";" and "," not in "".join(self._cells):
+            return {"."}
         # Digits say nothing about the marks, so a million times come down to a few shapes.
         shapes = {cell.translate(_DIGITS_TO_ONES) for cell in self._cells}
         bare = (cell for cell in map(_bare, shapes) if not _MAY_BE_THOUSANDS.fullmatch(cell))

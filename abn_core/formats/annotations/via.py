@@ -31,7 +31,7 @@ def read(file: AnnotationFile) -> Videos:
     try:
         names = {view: document["file"][str(each["fid_list"][0])]["fname"] for view, each in document["view"].items()}
         videos = {name: VideoTruth(f"{file.path}, video {name}") for name in names.values()}
-        for key, entry in document["metadata"].items():
+        for key, entry in sorted(document["metadata"].items(), key=lambda pair: list(map(float, pair[1]["z"]))):
             where = f"{file.path}, segment {key}"
             if len(entry["z"]) == 2 and not entry.get("xy"):  # the others mark one moment, or a region
                 label = _label(entry.get("av") or {}, document["attribute"])
