@@ -83,7 +83,7 @@ def test_a_rescaled_model_refuses_a_video_too_long_for_it_unless_given_a_window(
     write_text(shutil.copytree(checkpoint, tmp_path / "model") / "config.json", rescaled.model_dump_json())
     write_text(tmp_path / "model" / SPLIT_FILE, Split(training={}, median_action_seconds=1).model_dump_json())
     with Model(export_repository(tmp_path / "model", tmp_path / "repository", ExportOptions()).root) as model:
-        with pytest.raises(AbnError, match=r"lasts 40 s.*--max-window"):
+        with pytest.raises(AbnError, match=r"lasts 40 s.*`max_window_seconds`"):
             model.infer(clip)
         found = table(model.infer(clip, max_window_seconds=4.8, top_k=5))[:, :2]
     np.testing.assert_allclose(sorted(found.tolist()), CLIP_ACTIONS, atol=0.7)

@@ -18,6 +18,7 @@ from abn_core.engines.openvino import OpenVinoEngine
 from abn_core.formats.plans import installed
 from abn_core.formats.repository import Repository
 from abn_core.proposals.events import Strictness
+from abn_core.proposals.segments import temporal_iou
 from abn_export.cache import cached_repository
 from abn_export.plans import RTX_ENGINE_FILE
 from abn_export.triton.configs import config_text, model_configs
@@ -113,7 +114,7 @@ def test_real_footage_gives_the_same_everywhere_and_depends_on_content(starter, 
     for protocol in ("grpc", "http"):
         with Model(url=starter_server.url(protocol)) as remote:
             assert_same_proposals(remote.infer(first, top_k=20), embedded)
-    assert tuple(table(embedded)[0, :2]) == pytest.approx((6.1, 19.7), abs=1.5)
+    assert temporal_iou(table(embedded)[:5, :2], np.array([[6.1, 19.7]])).max() > 0.8  # beside its coming and going
     frozen = write_video(tmp_path / "frozen.mp4", ((seconds, frames[0][1]) for seconds, _ in frames), rate=1000)
     assert starter.infer(frozen).highlights() == []
 

@@ -67,7 +67,7 @@ def test_by_default_only_unseen_videos_are_scored_and_any_other_figure_says_so(f
     run(*predict, "--subset", "all", cwd=folder)
     assert run(*score, cwd=folder).stdout == unseen.stdout
     lines = run(*score, "--subset", "all", cwd=folder).stdout.splitlines()
-    assert {line.partition("  (")[2] for line in lines} == {"includes training videos: 5 of 6)"}
+    assert {line.partition("  (")[2] for line in lines[: lines.index("")]} == {"includes training videos: 5 of 6)"}
 
     run("abn-client", "infer", "features", "--repository", "model", "--output", "i.json", cwd=folder)
     assert read_predictions(folder / "i.json").training_videos == list(split.training)

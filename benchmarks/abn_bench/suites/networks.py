@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from abn_bench.baselines.dense import DenseBoundary, looped_soft_nms
 from abn_bench.report.measurements import Figure, Measurement, Suite, at_least, at_most
 from abn_bench.timing import Subject, alternating
-from abn_client.model import Model
 from abn_core.config import Decoding, FeatureShape, ModelConfig, NetworkConfig
 from abn_core.engines import engine_class, usable_engines
+from abn_core.engines.onnx_runtime import OnnxEngine
 from abn_core.engines.sample_inputs import sample_inputs
 from abn_core.model.heads import Actions
 from abn_core.model.heads.boundary.decoding import decode_window
@@ -80,13 +80,17 @@ def boundary(subject: Subject) -> Suite:
     random = np.random.default_rng(0)
     segments, scores = np.sort(random.random((5000, 2))), random.random(5000)
     candidates = Candidates(segments, scores, np.diff(segments)[:, 0], np.zeros(5000, int), scores)
-    with Model(repository.root, runner="onnx") as model:
-        ours = partial(propose, model.pipeline.boundary, features, Timeline(100, 1, 100), _RELEASED, Quota(100))
-        error = np.abs(dense_proposals(dense, features)[:, 2] - ours()[0].scores).max()
-        times = alternating(
-            {"proposals, dense": partial(dense_proposals, dense, features), "proposals, ours": ours},
-            2 * subject.repeats,
-        )
+    stage, engine = repository.manifest.stages["boundary"], OnnxEngine(repository)  # on all cores, as the dense form is
+
+    def graph(inputs: Arrays) -> Arrays:
+        return engine.run_stage(stage.name, {each.name: inputs[each.name] for each in stage.inputs})
+
+    ours = partial(propose, graph, features, Timeline(100, 1, 100), _RELEASED, Quota(100))
+    error = np.abs(dense_proposals(dense, features)[:, 2] - ours()[0].scores).max()
+    times = alternating(
+        {"proposals, dense": partial(dense_proposals, dense, features), "proposals, ours": ours},
+        2 * subject.repeats,
+    )
     steps = {"training step, dense": _training_step(dense, dense.logits, features)}
     times |= alternating(
         steps | {"training step, ours": _training_step(network, network.boundary.logits, features)}, subject.repeats
