@@ -12,6 +12,7 @@ from abn_core.engines import Engine, StageRun
 from abn_core.errors import AbnError, first_line
 from abn_core.formats.repository import Repository
 from abn_core.stages import Arrays, StageSpec
+from abn_core.support.hardware import release_freed_memory
 
 _CUDA = "CUDAExecutionProvider"
 
@@ -37,6 +38,8 @@ class OnnxEngine(Engine):
         options.log_severity_level, options.intra_op_num_threads = 3, self.threads
         # Idle threads that spin would take the cores from the decoder and from the other stages.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        # Weights are repacked as they load, and an arena would keep the room that the first copies took.
+        options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
         providers: list[Any] = ["CPUExecutionProvider"]
         try:
             if self.on_gpu:
@@ -50,6 +53,7 @@ class OnnxEngine(Engine):
             raise AbnError(f"{graph} does not load: {first_line(error)}{remedy}") from None
         if self.on_gpu and session.get_providers()[0] != _CUDA:
             raise AbnError("its CUDA libraries do not load")
+        release_freed_memory()
         return session
 
     def _load(self, spec: StageSpec) -> StageRun:

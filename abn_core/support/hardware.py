@@ -3,6 +3,7 @@
 import ctypes
 import math
 import os
+import platform
 import sys
 from collections.abc import Iterator
 from functools import cache
@@ -62,6 +63,12 @@ def cpu_workers() -> int:
     """Several batches on few cores each: no thread then waits for one that a decoder has displaced."""
     cores = usable_cores()
     return cores if cores < 4 else min(cores // 2, _MAX_WORKERS)
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what a thread has freed for that thread, which after loading a model is hundreds of megabytes."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @cache
