@@ -156,3 +156,10 @@ def test_a_few_reversed_rows_are_named_and_skipped_and_many_are_refused(tmp_path
     assert "row 2: the segment ends (2 s) before it starts (9 s)" in caplog.text
     with pytest.raises(AnnotationError, match=r"and 1 more\. Swap"):
         rows(saved(tmp_path, "\n".join(["video,start,end", *["a,9,2"] * 3, *good])))
+
+
+def test_a_tools_table_survives_a_spreadsheet(tmp_path):
+    resaved = BORIS.replace(",", ";") + "1;a.mp4;30,000;;run;STATE;3,300;12,125"
+    assert rows(saved(tmp_path, resaved)) == [("a.mp4", 3.3, 12.125, "run")]
+    path = saved(tmp_path, "ID,Actions,Length\na,open 3 8,20\nTotal,,20")
+    assert list(read_annotations(path).videos) == ["a"]
