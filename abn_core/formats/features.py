@@ -18,7 +18,7 @@ from abn_core.formats.outside_features import (
     read_array,
     read_authors_json,
     read_csv,
-    side_by_side,
+    rgb_with_flow,
 )
 from abn_core.formats.video_names import VideoFacts
 from abn_core.limits import MAX_DURATION_SECONDS, MAX_FEATURE_FILE_BYTES
@@ -127,7 +127,7 @@ class FeatureSource:
         if suffix != ".json":
             table = self._table(self.path)
             return {
-                "environment": side_by_side(table, self._table(self.flow_path), self.path) if self.flow_path else table
+                "environment": rgb_with_flow(table, self._table(self.flow_path), self.path) if self.flow_path else table
             }
         streams = {"environment": read_authors_json(self.path, 1)[0][:, 0]}
         if self.agents_path:

@@ -14,7 +14,7 @@ from abn_core.errors import FeatureError, first_line, name_some
 from abn_core.limits import MAX_FEATURE_FILE_BYTES
 from abn_core.support.console import log
 from abn_core.support.tables import likely_delimiter, read_rows
-from abn_core.support.text_files import read_json, read_text
+from abn_core.support.text_files import read_json, read_text, unpacked_bytes
 
 ARRAY_SUFFIXES, PICKLE_SUFFIXES = (".npy", ".npz", ".pt", ".pth"), (".pkl", ".pickle")
 _FEATURE_KEYS = ("features", "feature", "feats", "feat")
@@ -46,9 +46,8 @@ def _only_array(arrays: Mapping[str, Any], path: Path) -> Any:
 
 
 def _load_npz(path: Path) -> np.ndarray:
-    with zipfile.ZipFile(path) as archive:
-        if sum(part.file_size for part in archive.infolist()) > MAX_FEATURE_FILE_BYTES:
-            raise FeatureError(f"{path} unpacks to over {MAX_FEATURE_FILE_BYTES >> 30} GB. Split it.")
+    if unpacked_bytes(path) > MAX_FEATURE_FILE_BYTES:
+        raise FeatureError(f"{path} unpacks to over {MAX_FEATURE_FILE_BYTES >> 30} GB. Split it.")
     with np.load(path) as arrays:
         return np.asarray(_only_array(arrays, path))
 
@@ -81,7 +80,7 @@ def read_array(path: Path) -> np.ndarray:
         raise FeatureError(f"{path} is cut short, or is not a plain numeric array ({first_line(error)}).") from None
 
 
-def side_by_side(rgb: np.ndarray, flow: np.ndarray, path: Path) -> np.ndarray:
+def rgb_with_flow(rgb: np.ndarray, flow: np.ndarray, path: Path) -> np.ndarray:
     """Flow needs one frame more, so it may lack the last snippet."""
     if rgb.ndim != 2 or flow.ndim != 2 or abs(len(rgb) - len(flow)) > 1:
         raise FeatureError(f"{path} has shape {list(rgb.shape)}, and its flow {list(flow.shape)}. Extract both again.")

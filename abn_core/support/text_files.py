@@ -1,6 +1,7 @@
 """Reads users' text files, within limits."""
 
 import json
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,11 @@ def check_size(path: Path, limit_bytes: int) -> None:
         raise AbnError(f"{path} {'is not a file' if path.exists() else 'does not exist'}. Check the path.")
     if path.stat().st_size > limit_bytes:
         raise AbnError(f"{path} is over the limit of {limit_bytes >> 20} MB. Split it, or check the path.")
+
+
+def unpacked_bytes(path: Path) -> int:
+    with zipfile.ZipFile(path) as archive:
+        return sum(part.file_size for part in archive.infolist())
 
 
 def read_text(path: Path, limit_bytes: int = MAX_TEXT_FILE_BYTES) -> str:

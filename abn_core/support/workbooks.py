@@ -10,7 +10,7 @@ from xml.etree.ElementTree import ParseError
 
 from abn_core.errors import AbnError, UsageError, first_line, name_some
 from abn_core.limits import MAX_TEXT_FILE_BYTES
-from abn_core.support.text_files import check_size
+from abn_core.support.text_files import check_size, unpacked_bytes
 
 WORKBOOK_SUFFIX = ".xlsx"
 
@@ -34,9 +34,8 @@ def sheet_rows(path: Path, sheet_name: str | None = None) -> list[list[str]]:
 
     check_size(path, MAX_TEXT_FILE_BYTES)
     try:
-        with zipfile.ZipFile(path) as archive:
-            if sum(part.file_size for part in archive.infolist()) > MAX_TEXT_FILE_BYTES:
-                raise AbnError(f"{path} unpacks to over {MAX_TEXT_FILE_BYTES >> 20} MB. Split it, or save it as CSV.")
+        if unpacked_bytes(path) > MAX_TEXT_FILE_BYTES:
+            raise AbnError(f"{path} unpacks to over {MAX_TEXT_FILE_BYTES >> 20} MB. Split it, or save it as CSV.")
         with (
             warnings.catch_warnings(action="ignore"),
             closing(openpyxl.load_workbook(path, True, data_only=True)) as book,

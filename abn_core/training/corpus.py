@@ -134,6 +134,11 @@ def _cached_bytes(streams: Streams) -> int:
     return min(_CACHE_BYTES, sum(value.nbytes for value in streams.values()))
 
 
+def _sampled(videos: Sequence[Video]) -> Sequence[Video]:
+    """Enough of them for statistics."""
+    return videos[:: -(-len(videos) // _STATISTICS_VIDEOS)]
+
+
 class FeatureLoader:
     """Reads a video's streams on demand, and keeps the most recent ones up to a fixed size."""
 
@@ -155,7 +160,7 @@ class FeatureLoader:
     def fit_standardisers(self, videos: Sequence[Video]) -> None:
         standardisers = self._network.fusion.standardisers
         rows: dict[str, list[torch.Tensor]] = {name: [] for name in standardisers}
-        for video in videos[:: -(-len(videos) // _STATISTICS_VIDEOS)] if rows else ():
+        for video in _sampled(videos) if rows else ():
             streams = self._read(video)
             for name in rows:
                 real = streams[name][streams["agent_scores"] > 0] if name == "agents" else streams[name]
@@ -168,7 +173,7 @@ class FeatureLoader:
         """Shows a sample of fused features to a head that takes statistics from them."""
         if adapt := getattr(self._network.boundary, "adapt", None):
             rows = []
-            for video in videos[:: -(-len(videos) // _STATISTICS_VIDEOS)]:
+            for video in _sampled(videos):
                 stride = video.timeline.snippets // _STATISTICS_ROWS_PER_VIDEO + 1
                 thinned = {name: value[::stride] for name, value in self.prepared(video).items()}
                 rows.append(self._network.fusion.fuse(thinned)["feature"])

@@ -20,7 +20,7 @@ from abn_core.presets import Recipe, TrainingConfig, load_recipe
 from abn_core.support.atomic import write_text
 from abn_core.support.console import log
 from abn_core.support.digests import digest
-from abn_core.training.batches import Sampler, video_samples
+from abn_core.training.batches import SampleMaker, Sampler, video_samples
 from abn_core.training.calibrating import calibrate
 from abn_core.training.corpus import (
     FeatureLoader,
@@ -80,17 +80,22 @@ def _fine_tuned_network(
 
 def _sampler(
     loader: FeatureLoader, network: NetworkConfig, training: TrainingConfig, videos: Sequence[Video]
-) -> tuple[Sampler, int]:
-    """What makes an epoch's windows from some of `videos`, and how many epochs `auto` gives it."""
+) -> tuple[Sampler, list[SampleMaker], int]:
+    """What makes an epoch's windows from some of `videos`, those of them all, and how many epochs `auto` gives it."""
     if network.time_axis.kind != "levels":
         sampler = partial(video_samples, loader=loader, network=network, training=training)
-        steps = epoch_steps(len(sampler(videos)), training)
-        return sampler, int(np.clip(_AUTO_STEPS // steps, *_AUTO_EPOCHS))
+        samples = sampler(videos)
+        steps = epoch_steps(len(samples), training)
+        return sampler, samples, int(np.clip(_AUTO_STEPS // steps, *_AUTO_EPOCHS))
     # Joined windows never repeat, so it is the annotations that run out, and with few it soon learns them by heart.
     total_steps = _STEPS_PER_ROOT_SEGMENT * math.sqrt(len(action_seconds(videos)))
     count = training.batch_windows * math.ceil(total_steps / _JOINED_EPOCHS)
     epochs = max(_AUTO_EPOCHS[0], round(total_steps / epoch_steps(count, training)))
-    return lambda some: JoinedWindows(some, loader, network, training).samples(count), epochs
+
+    def joined(some: Sequence[Video]) -> list[SampleMaker]:
+        return JoinedWindows(some, loader, network, training).samples(count)
+
+    return joined, joined(videos), epochs
 
 
 def _store_calibration(job: Job, loader: FeatureLoader, validation: list[Video], folds: CrossValidation | None) -> None:
@@ -151,8 +156,7 @@ def fit(features: Path, annotations: Path, output: Path, options: FitOptions) ->
         network, extractor = new_network(recipe, videos, classes)
     check_time_axis(network.config, videos)
     loader, config = FeatureLoader(network), ModelConfig(extractor=extractor, network=network.config)
-    sampler, auto_epochs = _sampler(loader, network.config, training, videos)
-    samples = sampler(videos)
+    sampler, samples, auto_epochs = _sampler(loader, network.config, training, videos)
     if recipe.auto and "epochs" not in recipe.training | options.training:
         training = training.changed(epochs=auto_epochs)
     log.info(

@@ -1,6 +1,7 @@
 """One annotation file as its readers see it, and what else is known of its videos."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -50,17 +51,19 @@ class AnnotationFile:
             return as_table_text(sheet_rows(self.path, self.asked.get("sheet")))
         return read_text(self.path)
 
+    @cached_property
+    def _top_rows(self) -> list[tuple[str, Row, set[str]]]:
+        """Under each delimiter, the likeliest first, with their cells as headings. Every form asks for these."""
+        found = []
+        for delimiter in dict.fromkeys((likely_delimiter(self.text, self.path), *DELIMITERS)):
+            with suppress(AbnError):
+                rows = first_rows(self.text, delimiter, self.path)
+                found += [(delimiter, row, set(map(plain_heading, row.cells))) for row in rows]
+        return found
+
     def header_with(self, *headings: str) -> tuple[str, Row] | None:
         """The delimiter and the row, if one near the top has all these."""
-        for delimiter in dict.fromkeys((likely_delimiter(self.text, self.path), *DELIMITERS)):
-            try:
-                rows = first_rows(self.text, delimiter, self.path)
-            except AbnError:
-                continue
-            for row in rows:
-                if set(map(plain_heading, row.cells)).issuperset(headings):
-                    return delimiter, row
-        return None
+        return next(((delimiter, row) for delimiter, row, names in self._top_rows if names.issuperset(headings)), None)
 
     def records(self, *headings: str) -> Iterator[tuple[str, Record]]:
         """Each row under that header, with where it stands."""

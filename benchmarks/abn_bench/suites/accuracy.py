@@ -13,10 +13,10 @@ from torchvision.ops import box_iou
 from abn_bench.footage import validation_videos
 from abn_bench.report.measurements import Figure, Suite
 from abn_bench.timing import Subject
+from abn_client.jobs.scoring import as_predicted
 from abn_client.model import Model
 from abn_client.model_source import ModelSource
 from abn_core.evaluation.metrics import PROTOCOLS, blind_pyramid, recall_of_best
-from abn_core.formats.results import Predicted
 from abn_core.presets import extractor_only
 from abn_core.presets.profiles import PROFILES
 from abn_core.training.starter.recipe import annotated_sets
@@ -80,12 +80,8 @@ def _set_recall(folder: Path, model: Model | None) -> tuple[int, float]:
             name: blind_pyramid(each.duration_seconds or each.segments.max()) for name, each in truths.items()
         }
     else:
-        predictions = {}
-        for name, result in zip(
-            videos, model.infer_many([path for path, _ in videos.values()], top_k=count), strict=True
-        ):
-            rows = np.array([(each.start_seconds, each.end_seconds, each.score) for each in result.proposals])
-            predictions[name] = Predicted(rows[:, :2], rows[:, 2], [])
+        results = model.infer_many([path for path, _ in videos.values()], top_k=count)
+        predictions = dict(zip(videos, map(as_predicted, results), strict=True))
     return count, recall_of_best(truths, predictions, count, PROTOCOLS["activitynet"].recall_thresholds)
 
 

@@ -18,7 +18,7 @@ from abn_core.formats.results import Predicted, Predictions
 from abn_core.formats.video_names import VideoFacts, match_names
 
 
-def _predicted(result: Findings) -> Predicted:
+def as_predicted(result: Findings) -> Predicted:
     rows = np.array([(each.start_seconds, each.end_seconds, each.score) for each in result.proposals]).reshape(-1, 3)
     labels = [each.label or "" for each in result.proposals]
     return Predicted(rows[:, :2], rows[:, 2], labels, np.array(result.event_marks(), bool))
@@ -48,6 +48,6 @@ def score_videos(
     trained = [name for name, key in keys.items() if split and split.trained_on(key, facts(key).seconds)]
     names = [name for name in (annotations.subset(subset) if subset else annotations.unseen(trained)) if name in keys]
     results = dict(zip(names, infer([by_key[keys[name]] for name in names]), strict=True))
-    found = {name: _predicted(each) for name, each in results.items()}
+    found = {name: as_predicted(each) for name, each in results.items()}
     lengths = {name: VideoFacts(each.duration_seconds) for name, each in results.items()}
     return evaluate(annotations, subset, None, Predictions(found, trained if split else None, True, lengths), protocol)
