@@ -19,6 +19,8 @@ class DetectorEntry(NamedTuple):
 # See `abn_core.model.extractors` for what these classes take and give.
 BACKBONES = {
     "xclip": BackboneEntry("abn_core.model.extractors.clip:ClipBackbone", has_text_tower=True),
+    "timm": BackboneEntry("abn_core.model.extractors.image_models:TimmBackbone"),
+    "transformers": BackboneEntry("abn_core.model.extractors.image_models:TransformersBackbone"),
     "slowonly": BackboneEntry("abn_core.model.extractors.kinetics:SlowOnlyBackbone"),
     "slowfast": BackboneEntry("abn_core.model.extractors.kinetics:SlowFastBackbone"),
     "two-stream": BackboneEntry("abn_core.model.extractors.two_stream:TwoStream"),

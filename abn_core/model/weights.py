@@ -16,8 +16,8 @@ from abn_core.support.cache_folder import cache_directory
 from abn_core.support.digests import digest
 
 
-def from_hub(model_class: Any, source: Pretrained) -> Any:
-    """A transformers model by hub name or folder."""
+def from_hub(model_class: Any, source: Pretrained, unused: str | None = None) -> Any:
+    """A transformers model by hub name or folder. Weights whose names hold `unused` may be missing."""
     from transformers.utils import logging
 
     logging.disable_progress_bar()
@@ -29,7 +29,7 @@ def from_hub(model_class: Any, source: Pretrained) -> Any:
         raise ModelError(
             f"Cannot load {source.weights}: {first_line(error)} Check the name, or give a folder that holds the model."
         ) from None
-    if missing := sorted(report["missing_keys"]):
+    if missing := sorted(key for key in report["missing_keys"] if not (unused and unused in key)):
         raise ModelError(f"{source.weights} has no weights for {name_some(missing, 3)}. Name a complete model.")
     return model.eval()
 

@@ -18,7 +18,10 @@ def load_clip(source: Pretrained) -> Any:
 
     model = from_hub(AutoModel, source)
     if model.config.model_type not in ("clip", "xclip"):
-        raise AbnError(f"{source.weights} is a {model.config.model_type} model. Name a CLIP or X-CLIP model.")
+        raise AbnError(
+            f"{source.weights} is a {model.config.model_type} model. Name a CLIP or X-CLIP model; or, for a backbone "
+            'without words, set kind = "transformers" or "timm".'
+        )
     return model
 
 

@@ -76,7 +76,10 @@ class MapDetector(nn.Module):
         look, expected = blank_map.mean(dim=(1, 2))[: len(self.head.blank_look)], self.head.blank_look
         is_same = look.shape == expected.shape and blank_map.shape[-1] == self.head.place.shape[-1]
         if not is_same or F.cosine_similarity(look, expected, dim=0) < _SAME_BACKBONE_COSINE:
-            raise AbnError(f'The detector {self.name} reads the map of another backbone. Use base = "detr" with yours.')
+            raise AbnError(
+                f'The detector {self.name} reads the map of another backbone. Use base = "detr" with yours, or set '
+                "detector = false under [extractor]."
+            )
 
     def forward(self, feature_map: Tensor) -> dict[str, Tensor]:
         middle_pass = feature_map[:, int(feature_map.shape[1]) // 2]

@@ -2,6 +2,8 @@
 
 import io
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,7 @@ import onnxruntime
 import torch
 from onnx import helper, numpy_helper
 
+from abn_core.errors import ModelError, first_line
 from abn_core.model.stage_modules import Stage
 from abn_core.stages import Arrays, StageSpec, fingerprint_words
 
@@ -17,10 +20,18 @@ from abn_core.stages import Arrays, StageSpec, fingerprint_words
 OPSET, IR_VERSION = 18, 8
 
 
+@contextmanager
+def _naming_unsupported(stage_name: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.onnx.OnnxExporterError as error:
+        raise ModelError(f"The {stage_name} cannot be exported: {first_line(error)}. Choose another model.") from None
+
+
 def trace(stage: Stage, inputs: Arrays) -> onnx.ModelProto:
     """Uses the TorchScript tracer: it takes a fifth of torch.export's time here, and parity checks guard it."""
     spec, buffer = stage.spec, io.BytesIO()
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+    with warnings.catch_warnings(action="ignore"), torch.no_grad(), _naming_unsupported(spec.name):
         torch.onnx.export(
             stage,
             tuple(torch.from_numpy(inputs[tensor.name]) for tensor in spec.inputs),
