@@ -89,3 +89,62 @@ spec:
         target: {type: AverageValue, averageValue: 100m}
   behavior:
     scaleDown: {stabilizationWindowSeconds: 600}
+---
+# Needs a secret `abn-api` with the key `token`.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: abn-api
+spec:
+  selector:
+    matchLabels: {app: abn-api}
+  template:
+    metadata:
+      labels: {app: abn-api}
+    spec:
+      automountServiceAccountToken: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 1000
+        runAsGroup: 1000
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: api
+          image: abn-serve:0.2.0
+          command: [abn-client, api, --url, "abn-serve:8001", --host, 0.0.0.0, --max-upload, "2048", --max-queue, "16"]
+          env:
+            - name: ABN_API_TOKEN
+              valueFrom:
+                secretKeyRef: {name: abn-api, key: token}
+            - {name: ABN_CORES, value: "2"} # three videos at once, so 19 uploads at most
+          ports:
+            - {name: http, containerPort: 8080}
+          resources:
+            requests: {cpu: "2", memory: 1Gi, ephemeral-storage: 40Gi}
+            limits: {memory: 4Gi}
+          # Not /ready: callers must still reach their jobs while Triton restarts.
+          readinessProbe:
+            httpGet: {path: /health, port: http}
+          livenessProbe:
+            httpGet: {path: /health, port: http}
+            initialDelaySeconds: 30
+            timeoutSeconds: 5
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: uploads, mountPath: /tmp}
+      volumes:
+        - {name: uploads, emptyDir: {}}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: abn-api
+spec:
+  type: ClusterIP
+  sessionAffinity: ClientIP # a job is known only to the pod that took it
+  selector: {app: abn-api}
+  ports:
+    - {name: http, port: 8080, targetPort: http}

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -33,6 +34,7 @@ EXTRACTED_SUFFIX = ".safetensors"
 FEATURE_SUFFIXES = (EXTRACTED_SUFFIX, *ARRAY_SUFFIXES, *PICKLE_SUFFIXES, ".csv", ".json")
 _RGB, _FLOW, _SIDE_FILES = "_rgb", "_flow", ("_fps", "_timestamps_ms")  # as video_features ends its names
 HEADER_KEY = "abn-features"
+PROPOSALS_KEY = "proposals"  # [n, 3]: start, end and score, from the model that extracted. It is no stream.
 FEATURES_KIND = re.compile(rb'.{8}\{"__metadata__":\{"abn-features"', re.DOTALL)
 FeatureOrder = Literal["time-first", "width-first"]
 # The authors keep one folder a stream. The first name is ours.
@@ -55,6 +57,10 @@ class FeatureHeader(Settings):
     frames_per_second: Positive | None = added(None)
 
 
+def is_extracted(path: Path) -> bool:
+    return path.suffix.lower() == EXTRACTED_SUFFIX
+
+
 def stored_precision(streams: Arrays) -> Arrays:
     """Copies, with the wide streams in fp16."""
     return {name: array.astype(np.float16 if name in _WIDE_STREAMS else np.float32) for name, array in streams.items()}
@@ -74,6 +80,12 @@ def read_header(path: Path) -> FeatureHeader:
         raise FeatureError(f"{path} was not written by `abn-client extract`. Move it out of the way.") from None
 
 
+def read_tensors(path: Path, names: Iterable[str]) -> Arrays:
+    """Those of `names` that an extracted file has. The others are never read."""
+    with safetensors.safe_open(path, "np") as file:
+        return {name: file.get_tensor(name) for name in set(names).intersection(file.keys())}
+
+
 @dataclass(frozen=True)
 class FeatureSource:
     """Where one video's features lie. Nothing is read until it is asked for."""
@@ -86,7 +98,7 @@ class FeatureSource:
 
     @property
     def header(self) -> FeatureHeader | None:
-        return read_header(self.path) if self.path.suffix.lower() == EXTRACTED_SUFFIX else None
+        return read_header(self.path) if is_extracted(self.path) else None
 
     @errors_as(FeatureError)
     def read(self) -> Arrays:
@@ -123,7 +135,9 @@ class FeatureSource:
     def _read_streams(self) -> Arrays:
         suffix = self.path.suffix.lower()
         if self.header:
-            return safetensors.numpy.load_file(self.path)
+            streams = safetensors.numpy.load_file(self.path)
+            streams.pop(PROPOSALS_KEY, None)
+            return streams
         if suffix != ".json":
             table = self._table(self.path)
             return {

@@ -10,7 +10,7 @@ from abn_core.errors import ModelError
 from abn_core.formats.checkpoint import Split
 from abn_core.limits import MAX_SETTINGS_FILE_BYTES
 from abn_core.stages import SNIPPET_STAGES, StageSpec
-from abn_core.support.atomic import settled
+from abn_core.support.atomic import settled, write_text
 from abn_core.support.settings import FORMAT_VERSION, Settings, added
 from abn_core.support.text_files import read_json
 
@@ -20,13 +20,14 @@ Precision = Literal["fp32", "fp16", "int8"]  # only stored repositories have int
 ROUTES = {"snippets": SNIPPET_STAGES, "proposals": ("boundary",), "text": ("text",)}
 ASSET_FILES = {"manifest": "manifest.json", "tokenizer": "tokenizer.json", "label_embeddings": "label_embeddings.npy"}
 MODEL_NAMES = (*SNIPPET_STAGES, "boundary", *ROUTES, "snippets_gate", "proposals_gate", "join", "window", "manifest")
-
+ACTIVE_FILE = "active.json"  # beside the manifest's versions; it names the one to use, if that is not the newest
 
 _CPU_BATCH_PASSES = 5
 
 
-def served_name(name: str) -> str:
-    return f"abn_{name}"
+def served_name(name: str, fingerprint: str = "") -> str:
+    """`abn-serve` loads each model under names with its fingerprint. The plain ones lead to the active model."""
+    return f"abn_{name}_{fingerprint}" if fingerprint else f"abn_{name}"
 
 
 class Manifest(Settings):
@@ -38,7 +39,8 @@ class Manifest(Settings):
     precision: Precision = "fp32"
     tensorrt: bool = False
     still_threshold: float = 0.0  # grey levels; a group that changed by no more reuses the last one's answer
-    default_labels: tuple[str, ...] = ()
+    default_labels: tuple[str, ...] = ()  # name the segments of a model without classes, and measure other words
+    judges_words: bool = added(False)  # a word that fits badly is refused; else the nearest one is always taken
     graph_bytes: dict[str, int] = {}
     split: Split | None = added(None)
 
@@ -65,13 +67,15 @@ class Repository:
 
     @classmethod
     def open(cls, root: Path, version: int | None = None, is_checked: bool = True) -> Self:
-        """Opens the newest version unless one is named."""
+        """Opens the active version unless one is named."""
         root = settled(root)
         versions = cls.versions(root)
         if not versions:
             raise ModelError(
                 f"{root} holds no exported model. Make one with `abn-export --checkpoint MODEL --output DIR`."
             )
+        if version is None and (choice := root / served_name("manifest") / ACTIVE_FILE).exists():
+            version = read_json(choice, MAX_SETTINGS_FILE_BYTES)
         if version is not None and version not in versions:
             raise ModelError(f"{root} has no version {version}. It holds {', '.join(map(str, versions))}.")
         version = version or versions[-1]
@@ -82,6 +86,10 @@ class Repository:
             if not graph.is_file() or graph.stat().st_size != size:
                 raise ModelError(f"{graph} is missing or cut short. Export the repository again.")
         return repository
+
+    def activate(self) -> None:
+        """Until the next export."""
+        write_text(self.root / served_name("manifest") / ACTIVE_FILE, f"{self.version}\n")
 
     def folder(self, name: str) -> Path:
         return self.root / served_name(name) / str(self.version)

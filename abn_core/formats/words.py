@@ -88,13 +88,11 @@ def given_labels(labels: str | os.PathLike[str] | Sequence[str]) -> list[str]:
         log.info("Labels from %s: %s.", text, name_some(words))
     else:
         words = distinct_words(text.split(","), "--labels")
-    if len(words) == 1:
-        log.warning("%r is the only label, so every segment gets it. To search for it, use --query.", words[0])
     return words
 
 
-def tokenize(tokenizer_json: bytes, phrases: Sequence[str], as_labels: bool = False) -> np.ndarray:
-    """A label is put into a sentence, as CLIP knows those better, unless that would pass the limit."""
+def tokenize(tokenizer_json: bytes, phrases: Sequence[str], in_sentence: bool = False) -> np.ndarray:
+    """A phrase that would pass the limit in a sentence is left as it is."""
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_buffer(tokenizer_json)
@@ -102,7 +100,7 @@ def tokenize(tokenizer_json: bytes, phrases: Sequence[str], as_labels: bool = Fa
     tokenizer.no_truncation()
     token_ids = np.zeros((len(phrases), LABEL_TOKENS), np.int32)
     for row, phrase in zip(token_ids, phrases, strict=True):
-        ids = tokenizer.encode(f"a video of {phrase}" if as_labels else phrase).ids
+        ids = tokenizer.encode(f"a video of {phrase}" if in_sentence else phrase).ids
         if len(ids) > LABEL_TOKENS:
             ids = tokenizer.encode(phrase).ids
         if len(ids) > LABEL_TOKENS:

@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from abn_core.config import ExtractorConfig, ModelConfig
 from abn_core.errors import AbnError
 from abn_core.model.extractors.backbone import BackboneStage
-from abn_core.model.extractors.motion import MOTION_CHANNELS, motion_map
+from abn_core.model.extractors.motion import motion_map
 from abn_core.model.extractors.text import TextEncoder
 from abn_core.model.network import Network
 from abn_core.model.pooling import pool_agents, select_agents
 from abn_core.model.tensors import in_groups, repeated
+from abn_core.motion_channels import MOTION_CHANNELS
 from abn_core.parts import DETECTORS
 from abn_core.stages import PRETRAINED_STAGES, Arrays, MeasuredWidths, StageSpec, declare_stages, frame_shapes
 

@@ -95,7 +95,7 @@ def event_rule(network: NetworkConfig, wanted: Strictness, has_own_labels: bool 
     return EventRule(threshold(calibration.overall), by_class, may_overlap)
 
 
-def _is_same_action(first: Span, second: Span) -> bool:
+def is_same_action(first: Span, second: Span) -> bool:
     overlap = min(first[1], second[1]) - max(first[0], second[0])
     return overlap > _SAME_ACTION_SHARE * min(first[1] - first[0], second[1] - second[0])
 
@@ -111,7 +111,7 @@ def mark_events(rows: Iterable[Row], rule: EventRule) -> list[bool]:
             kept = kept_by_label[label if rule.classes_may_overlap else None]
             first = bisect.bisect_right(kept, start, key=lambda span: span[1])
             last = bisect.bisect_left(kept, end, key=lambda span: span[0])
-            is_event = not any(_is_same_action((start, end), other) for other in kept[first:last])
+            is_event = not any(is_same_action((start, end), other) for other in kept[first:last])
             if is_event:
                 bisect.insort(kept, (start, end))
         marks.append(bool(is_event))

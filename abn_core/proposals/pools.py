@@ -16,8 +16,6 @@ from abn_core.stages import Arrays
 # On a long video the pool is cut to its best, far more than the kept proposals could ever suppress.
 _MIN_POOL, _POOL_PER_PROPOSAL = 50_000, 500
 
-Weigher = Callable[[np.ndarray], np.ndarray]  # [n, 2] seconds to a factor for each one's score
-
 
 class Pool(Protocol):
     def add(self, maps: Arrays, window: Window, duration_seconds: float) -> None: ...
@@ -37,18 +35,15 @@ class SuppressionPool:
         decode: Callable[[Arrays, Window, float], Candidates],
         decoding: Decoding,
         quota: Quota,
-        weigh: Weigher | None = None,
         by_class: bool = False,
     ) -> None:
         self._by_class = by_class
-        self._decode, self._decoding, self._quota, self._weigh = decode, decoding, quota, weigh
+        self._decode, self._decoding, self._quota = decode, decoding, quota
         self._parts: list[Candidates] = []
         self._added, self._kept = 0, 0
 
     def add(self, maps: Arrays, window: Window, duration_seconds: float) -> None:
         found = self._decode(maps, window, duration_seconds)
-        if self._weigh and len(found.scores):
-            found = replace(found, scores=found.scores * self._weigh(found.segments))
         self._parts.append(found)
         self._added += len(found.scores)
         if self._added > max(2 * _MIN_POOL, self._kept):
@@ -57,13 +52,13 @@ class SuppressionPool:
 
     def _strongest(self) -> Candidates:
         pool = Candidates.joined(self._parts)
-        reaching = int((pool.scores >= self._quota.bar(pool.scores.max(initial=0))).sum())
+        reaching = int((pool.scores >= self._quota.min_score).sum())
         count = max(_MIN_POOL, _POOL_PER_PROPOSAL * self._quota.count, reaching)
         return pool.take(np.sort(np.argsort(-pool.scores, kind="stable")[:count]))
 
     def forget_before(self, seconds: float) -> None:
         pool = Candidates.joined(self._parts)
-        is_wanted = pool.scores >= self._quota.bar(pool.scores.max(initial=0))
+        is_wanted = pool.scores >= self._quota.min_score
         self._parts = [pool.take((pool.segments.mean(axis=1) >= seconds) & is_wanted)]
 
     def best(self) -> Candidates:
@@ -89,10 +84,9 @@ class _CalibratedPool:
         return replace(found, scores=self._calibration.chances(found.scores))
 
 
-def open_pool(network: NetworkConfig, quota: Quota, weigh: Weigher | None = None) -> Pool:
-    """Weighed scores only rank, so they are not calibrated."""
-    if network.calibration is None or weigh:
-        return network.head.new_pool(quota, weigh)
+def open_pool(network: NetworkConfig, quota: Quota) -> Pool:
+    if network.calibration is None:
+        return network.head.new_pool(quota)
     if quota.min_score <= 1:
         quota = replace(quota, min_score=network.calibration.score_with(quota.min_score))
     return _CalibratedPool(network.head.new_pool(quota), network.calibration)

@@ -7,7 +7,7 @@ import numpy as np
 
 from abn_core.config import NetworkConfig
 from abn_core.proposals.candidates import Candidates
-from abn_core.proposals.pools import Weigher, open_pool
+from abn_core.proposals.pools import open_pool
 from abn_core.proposals.suppression import Quota
 from abn_core.proposals.windows import Timeline, Window, plan_windows
 from abn_core.stages import Arrays, batch_windows
@@ -52,10 +52,9 @@ def propose(
     timeline: Timeline,
     network: NetworkConfig,
     quota: Quota,
-    weigh: Weigher | None = None,
 ) -> tuple[Candidates, BoundaryCurves]:
     head, windows = network.head, plan_windows(timeline.duration_seconds, network)
-    pool, curves = open_pool(network, quota, weigh), []
+    pool, curves = open_pool(network, quota), []
     for window, maps in window_maps(boundary, network, features, timeline, windows):
         pool.add(maps, window, timeline.duration_seconds)
         if window.step_seconds == windows[0].step_seconds:

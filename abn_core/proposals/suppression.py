@@ -1,7 +1,6 @@
 """Soft-NMS and NMS, and how many proposals to keep."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,15 +18,9 @@ class Quota:
 
     count: int
     min_score: float = math.inf
-    share_of_best: float = math.inf  # a bar for scores that mean something only beside each other
 
-    def bar(self, best_score: float) -> float:
-        return min(self.min_score, self.share_of_best * max(best_score, 1e-300))
-
-    def wants(self, score: float, taken_scores: Sequence[float]) -> bool:
-        if len(taken_scores) < self.count:
-            return True
-        return len(taken_scores) < MAX_TOP_K and score >= self.bar(taken_scores[0] if taken_scores else score)
+    def wants(self, score: float, taken: int) -> bool:
+        return taken < self.count or (taken < MAX_TOP_K and score >= self.min_score)
 
 
 def suppress(
@@ -45,11 +38,11 @@ def suppress(
     live[: len(order)] = candidates.scores[order]
     blocks = live.reshape(-1, _BLOCK)
     block_bests = blocks.max(axis=1)
-    kept, kept_scores = [], list[float]()
+    kept, kept_scores = list[int](), list[float]()
     for _ in range(len(order)):
         block = int(block_bests.argmax())
         best = block * _BLOCK + int(blocks[block].argmax())
-        if live[best] == -np.inf or not quota.wants(live[best], kept_scores):
+        if live[best] == -np.inf or not quota.wants(live[best], len(kept)):
             break
         kept.append(best)
         kept_scores.append(live[best])

@@ -15,6 +15,8 @@ from abn_core.config import NetworkConfig
 
 MIN_ACTION_STEPS = 1.0  # no proposal is shorter than a step
 _LEVEL_OVERLAP = 0.75  # a level starts a little below the longest segment that the finer one always holds
+_FULLEST_SHARE = 0.75  # of a window, that the longest segment may take; more would need too many windows
+_EDGE_STEPS = 2  # of a window, that no whole segment can use
 
 
 @dataclass(frozen=True)
@@ -63,39 +65,80 @@ class Window:
         return segments, is_inside, is_inside & is_owned
 
 
-def _sliding(first: Window, duration_seconds: float) -> Iterator[Window]:
-    length, index, owned_from = first.end_seconds, 0, -math.inf
-    while (start := index * length / 2) + length < duration_seconds - 1e-6:
-        yield replace(first, start_seconds=start, owned_seconds=(owned_from, start + 0.75 * length))
-        index, owned_from = index + 1, start + 0.75 * length
+def _fullest_steps(network: NetworkConfig) -> float:
+    return min(network.boundary.max_duration_steps, _FULLEST_SHARE * network.boundary.window_steps)
+
+
+def _sliding(first: Window, duration_seconds: float, network: NetworkConfig) -> Iterator[Window]:
+    """Half overlapping, or more where that lets some window hold the longest segment wherever it lies."""
+    length, stride_steps = first.end_seconds, first.steps / 2
+    if (longest_steps := first.max_length_seconds / first.step_seconds - 1e-6) <= _fullest_steps(network):
+        stride_steps = min(stride_steps, max(1, first.steps - _EDGE_STEPS - math.ceil(longest_steps)))
+    stride, index, owned_from = stride_steps * first.step_seconds, 0, -math.inf
+    while (start := index * stride) + length < duration_seconds - 1e-6:
+        owned_until = start + (length + stride) / 2
+        yield replace(first, start_seconds=start, owned_seconds=(owned_from, owned_until))
+        index, owned_from = index + 1, owned_until
     yield replace(first, start_seconds=max(0, duration_seconds - length), owned_seconds=(owned_from, math.inf))
 
 
-def plan_levels(duration_seconds: float, network: NetworkConfig) -> list[Iterator[Window]]:
-    """Each level's windows, finest first. With a longest window set, the duration may be infinite."""
+def longest_window_seconds(network: NetworkConfig) -> float:
+    """The model's own limit, or that of the first level that holds the longest segment."""
     axis, steps = network.time_axis, network.boundary.window_steps
-    longest_segment = axis.max_segment_seconds or math.inf
-    window = Window(0, axis.step_seconds, steps, max_length_seconds=longest_segment)
+    needed_seconds = (axis.max_segment_seconds or math.inf) * steps / _fullest_steps(network)
+    seconds = steps * axis.step_seconds
+    if axis.kind in ("rescaled", "windows"):
+        return needed_seconds if axis.kind == "rescaled" else seconds
+    own_seconds = max(axis.max_window_seconds or math.inf, seconds)
+    while seconds < needed_seconds - 1e-6 < math.inf:
+        seconds *= axis.level_ratio
+    return min(own_seconds, seconds) if axis.max_segment_seconds else own_seconds
+
+
+def plan_levels(duration_seconds: float, network: NetworkConfig) -> list[Iterator[Window]]:
+    """Each level's windows, finest first. With a longest window or segment set, the duration may be infinite."""
+    axis, steps = network.time_axis, network.boundary.window_steps
+    window = Window(0, axis.step_seconds, steps, max_length_seconds=axis.max_segment_seconds or math.inf)
+    longest = longest_window_seconds(network)
     if axis.kind == "windows":
-        return [_sliding(window, duration_seconds)]
-    if axis.kind == "rescaled":  # past the longest segment, each stretch of that length counts as a video
+        return [_sliding(window, duration_seconds, network)]
+    if axis.kind == "rescaled":  # past the longest window, each stretch of that length counts as a video
         return [
-            _sliding(replace(window, step_seconds=min(duration_seconds, longest_segment) / steps), duration_seconds)
+            _sliding(replace(window, step_seconds=min(duration_seconds, longest) / steps), duration_seconds, network)
         ]
-    levels = []
-    longest = max(axis.max_window_seconds or math.inf, window.end_seconds) + 1e-6
+    levels, longest = [], longest + 1e-6
     while window.end_seconds < longest:
         if axis.kind == "pyramid" and window.end_seconds >= duration_seconds - 1e-6:
             break
         if axis.kind == "levels" and window.min_length_seconds >= duration_seconds:
             break
-        levels.append(_sliding(replace(window, video_seconds=min(duration_seconds, longest)), duration_seconds))
+        first = replace(window, video_seconds=min(duration_seconds, longest))
+        levels.append(_sliding(first, duration_seconds, network))
         always_held_seconds = min(network.boundary.max_duration_steps, steps / 2) * window.step_seconds
         step_seconds = window.step_seconds * axis.level_ratio
         window = replace(window, step_seconds=step_seconds, min_length_seconds=_LEVEL_OVERLAP * always_held_seconds)
     if axis.kind == "pyramid" and duration_seconds <= longest:
         levels.append(iter([replace(window, step_seconds=duration_seconds / steps)]))
     return levels
+
+
+def reach_seconds(network: NetworkConfig) -> float:
+    """The longest segment that can be proposed wherever it lies, in a video of any length."""
+    coarsest = next(plan_levels(math.inf, network)[-1])
+    if coarsest.max_length_seconds <= _fullest_steps(network) * coarsest.step_seconds + 1e-6:
+        return coarsest.max_length_seconds
+    return min(network.boundary.max_duration_steps, coarsest.steps / 2 - _EDGE_STEPS) * coarsest.step_seconds
+
+
+def trailing_windows(seconds: float, network: NetworkConfig) -> list[Window]:
+    """One of each level that ends with the footage so far, or begins with it while that is too short."""
+    windows = []
+    for level in plan_levels(min(seconds, longest_window_seconds(network) + 1), network):
+        window = next(level)
+        start = max(0.0, seconds - window.end_seconds)
+        owned_from = start + window.end_seconds / 4 if start > 1e-6 else -math.inf
+        windows.append(replace(window, start_seconds=start, owned_seconds=(owned_from, seconds)))
+    return windows
 
 
 def plan_windows(duration_seconds: float, network: NetworkConfig) -> list[Window]:

@@ -15,9 +15,9 @@ from abn_core.formats.checkpoint import Split
 from abn_core.formats.features import FeatureSource, check_extractor, network_streams
 from abn_core.formats.outside_features import ARRAY_SUFFIXES, why_width_first
 from abn_core.formats.video_names import match_names
-from abn_core.model.extractors.motion import MOTION_CHANNELS
 from abn_core.model.fusion import Streams
 from abn_core.model.network import Network
+from abn_core.motion_channels import MOTION_CHANNELS
 from abn_core.proposals.windows import Timeline
 from abn_core.support.console import log
 from abn_core.support.digests import digest

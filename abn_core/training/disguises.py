@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from abn_core.model.extractors.motion import MIRRORED_CHANNELS, MOTION_CHANNELS
 from abn_core.model.fusion import Streams
+from abn_core.motion_channels import MIRRORED_CHANNELS, MOTION_CHANNELS
 
 _ELSEWHERE_SHARE, _MIRRORED_SHARE, _SCRAMBLED_SHARE = 0.5, 0.3, 0.7
 # In deviations of the training features: in the same room, and elsewhere.
 _MAX_SHIFTS, _ZOOMS = (0.2, 1.5), (0.2, 0.4)
-_MOTION_NOISE = 0.05
+_MOTION_NOISE = 0.25
 _DRIFT_SNIPPETS = 8
 _CUT_MOTION, _CUT_SPREAD = (0.5, 3.5), 0.7
 _KEY_FRAME_LAG_SNIPPETS = 4

@@ -13,7 +13,8 @@ from abn_core.support.console import log, new_app, printable, run_app
 
 app = new_app("Measure latency, throughput, memory and recall beside the baselines.")
 
-_SUITE_MODULES = {"stages": "networks", "boundary": "networks", "triton": "servers", "soak": "servers"}
+_SUITE_MODULES = {"stages": "networks", "boundary": "networks", "triton": "servers", "cameras": "cameras"}
+_SUITE_MODULES |= {"api": "uploads", "soak": "uploads"}
 _SUITE_MODULES |= dict.fromkeys(("video", "folder", "resolution", "startup", "length"), "videos")
 _SUITE_MODULES |= {"recall": "accuracy", "persons": "accuracy", "gpu": "engines"}
 _REPORT_KINDS = {"json": rb'(?s)\{.*"generator": "abn-bench"', "html": rb'(?s)<!doctype html>.*content="abn-bench"'}

@@ -74,6 +74,15 @@ def percent_slower(seconds: Sequence[float], baseline_seconds: Sequence[float]) 
     return 100 * float(np.median(np.divide(seconds, baseline_seconds)) - 1)
 
 
+def memory_mb(process_id: int) -> float:
+    """Resident, with that of its descendants."""
+    root, total_bytes = psutil.Process(process_id), 0
+    for process in (root, *root.children(recursive=True)):
+        with suppress(psutil.Error):
+            total_bytes += process.memory_info().rss
+    return total_bytes / 1e6
+
+
 def run_client(*arguments: object) -> tuple[float, float]:
     """Seconds and peak megabytes of one `abn-client` command."""
     started, peak_bytes = time.perf_counter(), 0

@@ -2,7 +2,8 @@
 
 import json
 import os
-from dataclasses import asdict
+from contextlib import closing, nullcontext
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -89,7 +90,9 @@ def infer(
     recall: Recall = None,
     false_alarms: FalseAlarms = None,
     labels: Labels = None,
-    query: Annotated[str | None, typer.Option(help="Rank the segments for this phrase.")] = None,
+    query: Annotated[
+        str | None, typer.Option(help="Find this phrase, in videos or in a folder from `extract`.")
+    ] = None,
     output_format: Annotated[
         Literal["table", "json", "csv", "vtt", "html", "label-studio", "eaf"] | None,
         typer.Option("--format", help="Default: by --output's suffix."),
@@ -114,36 +117,25 @@ def infer(
     client_key: Pem = None,
 ) -> None:
     """Propose, label and list the actions in videos."""
-    _check_lone_input(inputs, may_be_features=bool(repository or url))
+    _check_lone_input(inputs, may_be_features=bool(repository or url) or inputs[0].suffix == ".safetensors")
     from abn_client.jobs.inferring import InferOptions, infer_all
-    from abn_client.outputs.listing import Selection
-    from abn_client.outputs.rendering import FORMATS, format_name
+    from abn_client.outputs.rendering import format_name
     from abn_client.pipeline.whole_video import Request
     from abn_core.proposals.events import Strictness
 
     if duration and (len(inputs) > 1 or inputs[0].is_dir()):
         raise UsageError("--duration describes one feature file. For several, give --feature-rate.")
-    chosen = format_name(output_format, output)
-    at_least = 100 if FORMATS[chosen].lists_all or FORMATS[chosen].shows_near_misses else 1
     if output and labels and output.exists() and os.path.exists(labels) and output.samefile(labels):  # noqa: PTH110
         raise AbnError(f"{output} is an input of this run. Choose another path for the output.")
-    options = InferOptions(
-        Request(
-            top_k,
-            _label_names(labels),
-            query,
-            max_window,
-            Strictness(min_score, recall, false_alarms),
-            at_least,
-            frame_rate,
-        ),
-        Selection(min_score, is_count_given=top_k is not None, is_ranking=query is not None, only_events=events),
-        chosen,
-        output,
-        clips,
-        duration,
-        feature_rate,
-        feature_order,
+    strictness = Strictness(min_score, recall, false_alarms)
+    request = Request(top_k, _label_names(labels), query, max_window, strictness, frames_per_second=frame_rate)
+    options = replace(
+        InferOptions.for_format(format_name(output_format, output), request, events),
+        output=output,
+        clips=clips,
+        feature_seconds=duration,
+        feature_rate=feature_rate,
+        feature_order=feature_order,
     )
     raise typer.Exit(0 if infer_all(inputs, _source(context), options, ray, timings) else 1)
 
@@ -176,7 +168,10 @@ def extract(
 @app.command()
 def stream(
     context: typer.Context,
-    source: Annotated[str, typer.Argument(help="`-`, a pipe, a file, or an RTSP or HTTP URL.")],
+    sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help="`-`, pipes, files, or RTSP or HTTP URLs.")],
+    name: Annotated[list[str] | None, typer.Option(help="One for each source, in order. Default: 1, 2, ...")] = None,
+    webhook: Annotated[str | None, typer.Option(envvar="ABN_WEBHOOK", help="A URL that gets each alert.")] = None,
+    webhook_all: Annotated[bool, typer.Option(help="It gets every line, and not only alerts.")] = False,
     repository: RepositoryPath = None,
     url: Urls = None,
     min_score: MinScore = None,
@@ -203,18 +198,50 @@ def stream(
     client_cert: Pem = None,
     client_key: Pem = None,
 ) -> None:
-    """Print events as JSON lines while a video is still arriving."""
-    from abn_client.pipeline.streaming import stream_lines
+    """Print alerts and events as JSON lines while videos are still arriving."""
+    from abn_client.jobs.cameras import stream_lines
+    from abn_client.jobs.streaming import StreamRequest
+    from abn_client.jobs.webhook import Webhook
     from abn_client.session import Session
-    from abn_client.video.live import LiveOptions, LiveSource
+    from abn_client.video.live import LiveOptions
     from abn_core.proposals.events import Strictness
 
-    strictness = Strictness(min_score, recall, false_alarms)
+    request = StreamRequest(max_window, _label_names(labels), Strictness(min_score, recall, false_alarms))
     options = LiveOptions(follow, reconnect, max_lag, live, frame_rate, None if url else ca_cert)
-    with Session(_source(context)) as model:
-        footage = LiveSource(source, model.pipeline.extractor, options)
-        for line in stream_lines(model.pipeline, footage, max_window, _label_names(labels), strictness):
+    with (
+        Webhook(webhook) if webhook else nullcontext() as receiver,
+        Session(_source(context)) as model,
+        closing(stream_lines(model, sources, request, options, name or ())) as lines,
+    ):
+        for line in lines:
+            if receiver and (webhook_all or line["event"] == "alert"):
+                receiver.post(line)
             print(json.dumps(line), flush=True)
+
+
+@app.command()
+def api(
+    context: typer.Context,
+    repository: RepositoryPath = None,
+    url: Urls = None,
+    host: Annotated[str, typer.Option(help="Beyond loopback, callers need the token in ABN_API_TOKEN.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 8080,
+    no_auth: Annotated[bool, typer.Option("--no-auth", help="Let anyone who reaches --host use it.")] = False,
+    max_upload: Annotated[float, typer.Option(min=0.001, help="Megabytes in one request.")] = 4096,
+    max_queue: Annotated[int, typer.Option(min=0, help="Videos that may wait, beside those in progress.")] = 32,
+    profile: Profile = "default",
+    runner: RunnerName = "auto",
+    timeout: Timeout = 30,
+    shared_memory: SharedMemory = True,
+    ca_cert: Pem = None,
+    client_cert: Pem = None,
+    client_key: Pem = None,
+) -> None:
+    """Take videos over HTTP, and answer with their events."""
+    from abn_client.api.access import Access
+    from abn_client.api.server import serve
+
+    serve(_source(context), Access.for_host(host, is_open=no_auth), host, port, int(max_upload * 1e6), max_queue)
 
 
 @app.command()

@@ -8,17 +8,18 @@ from typing import Any, BinaryIO, Literal, Self
 
 import numpy as np
 
+from abn_client.jobs.cameras import stream_lines
 from abn_client.jobs.extracting import extract_all
 from abn_client.jobs.scoring import score_videos
+from abn_client.jobs.streaming import StreamRequest
 from abn_client.model_source import ModelSource
 from abn_client.pipeline.side_by_side import side_by_side
-from abn_client.pipeline.streaming import stream_lines
 from abn_client.pipeline.whole_video import Progress, Request
 from abn_client.result import DamagedVideoError, Result
 from abn_client.runners.endpoint import ConnectionOptions
 from abn_client.session import Session
 from abn_client.video.inputs import Input, find_inputs
-from abn_client.video.live import LiveOptions, LiveSource
+from abn_client.video.live import LiveOptions
 from abn_client.video.spooling import Spool
 from abn_client.wording import speaking_of_arguments
 from abn_core.errors import UsageError, VideoError
@@ -142,8 +143,8 @@ class Model(Session):
             min_score: The score that an event must reach. Default: the model's threshold for its class.
             recall: Instead, the thresholds that found this share of each class in the held-out videos.
             false_alarms_per_hour: Instead, the threshold that gave no more than this there.
-            labels: Names to choose from: a list, a comma-separated string or a file.
-            query: A phrase to rank the segments for, instead of labels.
+            labels: Words for what to find: a list, a comma-separated string or a file.
+            query: One phrase to find, instead of labels.
             max_window_seconds: No proposal is longer.
             frames_per_second: Of frames, and of a bare stream such as MJPEG, which have no timestamps.
             progress: Called with the seconds done, and the length that the file states or None.
@@ -180,14 +181,15 @@ class Model(Session):
         return self._infer_each(find_inputs(_paths(videos), options.get("frames_per_second")), options)
 
     def search(self, videos: Paths, query: str, **options: Any) -> list[Result]:
-        """Ranks each video's segments for a phrase. Scores compare within a video, and not between videos.
+        """Finds a phrase in each video, and returns their results with the best match first.
 
         Args:
-            videos: Files, or folders of them.
+            videos: Files, or folders of them. Features from `extract` are searched without decoding anything.
             query: Such as "a person falls".
             **options: Those of `infer`.
         """
-        return list(self.infer_many(videos, query=query, **options))
+        results = self.infer_many(videos, query=query, **options)
+        return sorted(results, key=lambda result: -max((each.score for each in result.proposals), default=0))
 
     @speaking_of_arguments()
     def score(
@@ -243,8 +245,9 @@ class Model(Session):
 
     def stream(
         self,
-        source: PathLike,
+        source: Paths,
         *,
+        names: Sequence[str] = (),
         labels: Sequence[str] | PathLike | None = None,
         min_score: float | None = None,
         recall: float | None = None,
@@ -255,16 +258,17 @@ class Model(Session):
         """Yields the lines of `abn-client stream` while a video is still arriving.
 
         Args:
-            source: A file, a pipe, or an RTSP or HTTP URL.
+            source: A file, a pipe, or an RTSP or HTTP URL; or several of them.
+            names: What the lines call each source. Default: 1, 2 and so on.
             labels: As for `infer`, as are `min_score`, `recall` and `false_alarms_per_hour`.
             max_window_seconds: Longer finds longer actions, later.
             live: How to follow a growing file, reconnect and skip.
         """
         with speaking_of_arguments():
-            footage = LiveSource(os.fspath(source), self.pipeline.extractor, live or LiveOptions())
-            names = None if labels is None else given_labels(labels)
+            locations = [os.fspath(each) for each in ([source] if isinstance(source, str | os.PathLike) else source)]
             strictness = Strictness(min_score, recall, false_alarms_per_hour)
-            yield from stream_lines(self.pipeline, footage, max_window_seconds, names, strictness)
+            request = StreamRequest(max_window_seconds, None if labels is None else given_labels(labels), strictness)
+            yield from stream_lines(self, locations, request, live or LiveOptions(), names)
 
     @speaking_of_arguments()
     def export(self, output: PathLike = "model_repository", *, trt: Literal["fp16", "fp32"] | None = None) -> Path:

@@ -10,12 +10,14 @@ from abn_core.support.console import run_app
 
 Data = Annotated[Path, typer.Argument(help="A folder of annotated sets, and clips/.")]
 LeftOut = Annotated[list[str] | None, typer.Option(help="A set not to train on; may be repeated.")]
+Features = Annotated[Path, typer.Option(help="Where features are kept; missing ones are extracted.")]
+WeightsFile = Annotated[Path, typer.Option(help="The .safetensors file to write.")]
 
 
 @app.command()
 def starter(
     data: Data,
-    features: Annotated[Path, typer.Option(help="Where features are kept; missing ones are extracted.")],
+    features: Features,
     output: Annotated[Path, typer.Option(help="The checkpoint folder to write.")],
     leave_out: LeftOut = None,
     preset: Annotated[str, typer.Option(help="A preset's name or a TOML file.")] = "starter",
@@ -29,7 +31,7 @@ def starter(
 @app.command()
 def persons(
     data: Data,
-    output: Annotated[Path, typer.Option(help="The .safetensors file to write.")],
+    output: WeightsFile,
     leave_out: LeftOut = None,
     preset: Annotated[str, typer.Option(help="Names the backbone, and the DETR that teaches.")] = "detr",
     views: Annotated[int, typer.Option(min=1, help="How many crops and mosaics DETR looks at.")] = 7000,
@@ -38,6 +40,14 @@ def persons(
     from abn_client.jobs.shipped_models import rebuild_person_head
 
     rebuild_person_head(data, output, preset, leave_out or (), views)
+
+
+@app.command()
+def falls(data: Data, features: Features, output: WeightsFile, leave_out: LeftOut = None) -> None:
+    """Rebuild the small network that finds falls for words."""
+    from abn_client.jobs.shipped_models import rebuild_fall_recogniser
+
+    rebuild_fall_recogniser(data, features, output, leave_out or ())
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
-"""Errors are worded for the command line. For a caller in Python, options become the arguments that stand for them."""
+"""Errors are worded for the command line. For other callers, options become the names that stand for them."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from abn_core.errors import AbnError
@@ -13,15 +13,21 @@ _ARGUMENTS = {
     "--frame-rate": "frames_per_second",
     "--from": "start_from",
     "--max-window": "max_window_seconds",
+    "--name": "names",
     "--timeout": "timeout_seconds",
 }
 # A whole command in backticks stays as it is, as do dashes inside a name.
 _COMMAND_OR_OPTION = re.compile(r"`[^`]*`|(?<![^\s(])--[a-z]+(?:-[a-z]+)*(?![\w/]|\.\w)")
 
 
-def _as_argument(found: re.Match[str]) -> str:
-    text = found[0]
-    return text if text.startswith("`") else f"`{_ARGUMENTS.get(text, text[2:].replace('-', '_'))}`"
+def without_options(message: str, names: Mapping[str, str]) -> str:
+    """Each option becomes its entry in `names`, or else its own name with underscores."""
+
+    def renamed(found: re.Match[str]) -> str:
+        text = found[0]
+        return text if text.startswith("`") else f"`{names.get(text, text[2:].replace('-', '_'))}`"
+
+    return _COMMAND_OR_OPTION.sub(renamed, message)
 
 
 @contextmanager
@@ -29,5 +35,5 @@ def speaking_of_arguments() -> Iterator[None]:
     try:
         yield
     except AbnError as error:
-        error.args = (_COMMAND_OR_OPTION.sub(_as_argument, str(error)),)
+        error.args = (without_options(str(error), _ARGUMENTS),)
         raise

@@ -26,11 +26,23 @@ def export(
     ] = None,
     preset: Annotated[str | None, typer.Option(help="Export only this preset's extractor, for `extract`.")] = None,
     add_version: Annotated[bool, typer.Option(help="Fail unless it can go beside the versions there.")] = False,
+    activate: Annotated[
+        int | None, typer.Option(min=1, metavar="VERSION", help="Export nothing, and make servers use this version.")
+    ] = None,
 ) -> None:
     """Turn a checkpoint into a Triton model repository, checking every graph against PyTorch."""
     from abn_core.formats.checkpoint import STARTER, named_checkpoint, read_config
+    from abn_core.formats.repository import Repository
     from abn_core.presets import extractor_only
 
+    if activate:
+        if checkpoint or preset or trt or precision or add_version or profile != "default":
+            raise UsageError("--activate exports nothing, so it goes only with --output.")
+        (repository := Repository.open(output, activate)).activate()
+        log.info(
+            "Version %d of %s, model %s, is now the active one.", activate, output, repository.manifest.fingerprint
+        )
+        return
     if checkpoint and preset:
         raise UsageError("Give --checkpoint or --preset, not both.")
     if trt and precision:
@@ -53,26 +65,24 @@ def serve(
     grpc_port: Port = 8001,
     http_port: Port = 8000,
     metrics_port: Port = 8002,
-    model_version: Annotated[int | None, typer.Option(min=1, help="Default: the newest.")] = None,
+    model_version: Annotated[
+        int | None, typer.Option(min=1, help="Keep to this one. Default: follow the active one.")
+    ] = None,
     triton_option: Annotated[list[str] | None, typer.Option(help="Passed on, as --triton-option=--name=value.")] = None,
 ) -> None:
     """Serve a model repository with Triton until Ctrl-C."""
     from abn_core.formats.checkpoint import STARTER, is_checkpoint
     from abn_core.formats.repository import Repository
     from abn_export.cache import cached_repository
-    from abn_export.triton.server import Ports, serving
+    from abn_export.triton.server import Ports
+    from abn_export.triton.supervising import supervise
 
     default, ports = Path("model_repository"), Ports(grpc_port, http_port, metrics_port)
     directory = directory or (default if Repository.versions(default) else STARTER)
     try:
-        while True:
-            repository = (
-                cached_repository(directory) if is_checkpoint(directory) else Repository.open(directory, model_version)
-            )
-            with serving(repository, host, ports, triton_option or ()) as server:
-                urls = server.url(), server.url("http")
-                log.info("Ready: model %s at %s and %s", repository.manifest.fingerprint, *urls)
-                log.warning("%s, so it starts again.", server.wait_for_fault())
+        is_fixed = is_checkpoint(directory)
+        repository = cached_repository(directory) if is_fixed else Repository.open(directory, model_version)
+        supervise(repository, not (is_fixed or model_version), host, ports, triton_option or ())
     except KeyboardInterrupt:
         log.info("Stopped.")
 

@@ -51,31 +51,20 @@ def test_an_unclosed_model_is_freed(repository, clip):
     assert (runner(), any(each.is_alive() for each in threads)) == (None, False)
 
 
-def test_a_long_video_loses_no_confident_segment_and_a_query_weighs_every_candidate(model):
+def test_a_long_video_loses_no_confident_segment(model):
     pipeline, random = model.pipeline, np.random.default_rng(0)
     width = pipeline.manifest.stages["boundary"].inputs[0].shape[1]
     features = random.normal(size=(1000, width)).repeat(10, axis=0).astype(np.float32)
-    timeline, labels = Timeline(10_000, 5, 2000), pipeline.labeller.choose(None, "a square")
-    embeddings = np.tile(-labels.embeddings, (10_000, 1))
+    timeline, labels = Timeline(10_000, 5, 2000), pipeline.labeller.choose(None)
 
-    def found(request, labels=pipeline.labeller.choose(None)):  # noqa: B008
-        return pipeline._result(
-            Path(), {"feature": features, "embedding": embeddings}, timeline, request, labels
-        ).proposals
+    def found(request):
+        return pipeline._result(Path(), {"feature": features}, timeline, request, labels).proposals
 
     ranked = found(Request(top_k=600))
     events = Result(Path(), 2000, ranked, ranked[249].score, "").events
     assert len(events) > 100
     assert set(found(Request(strictness=Strictness(ranked[249].score)))) == set(events)
     assert found(Request(strictness=Strictness(1))) == ranked[:100]
-    is_covered = np.zeros(10_000, bool)
-    for each in ranked:
-        is_covered[round(5 * each.start_seconds) : round(5 * each.end_seconds)] = True
-    neglected = np.convolve(is_covered, np.ones(15), "valid").argmin()
-    assert not is_covered[neglected : neglected + 15].any()
-    embeddings[neglected : neglected + 15] *= -1
-    best = found(Request(query="a square"), labels)[0]
-    assert (best.start_seconds + best.end_seconds) / 2 == pytest.approx((neglected + 7.5) / 5, abs=1.6)
 
 
 def test_a_rescaled_model_refuses_a_video_too_long_for_it_unless_given_a_window(checkpoint, clip, tmp_path):

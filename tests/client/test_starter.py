@@ -9,15 +9,12 @@ from matplotlib.cbook import get_sample_data
 from PIL import Image
 
 from abn_client import Model
-from abn_client.pipeline.streaming import stream_lines
-from abn_client.video.live import LiveOptions, LiveSource
 from abn_client.video.reader import open_video
 from abn_client.video.snippets import SnippetSampler
 from abn_core.engines.onnx_runtime import OnnxEngine
 from abn_core.engines.openvino import OpenVinoEngine
 from abn_core.formats.plans import installed
 from abn_core.formats.repository import Repository
-from abn_core.proposals.events import Strictness
 from abn_core.proposals.segments import temporal_iou
 from abn_export.cache import cached_repository
 from abn_export.plans import RTX_ENGINE_FILE
@@ -69,11 +66,8 @@ def test_a_visit_is_found_and_named_embedded_and_through_triton(starter, starter
 
 def test_a_stream_gives_what_infer_gives(starter, tmp_path):
     video = portrait_video(tmp_path / "visit.mp4", (7, 10), seconds=18)
-    source = LiveSource(str(video), starter.pipeline.extractor, LiveOptions())
     lines = [
-        each
-        for each in stream_lines(starter.pipeline, source, 10, None, Strictness(0.3))
-        if each["event"] == "proposal"
+        each for each in starter.stream(video, max_window_seconds=10, min_score=0.3) if each["event"] == "proposal"
     ]
     events = starter.infer(video, max_window_seconds=10, min_score=0.3).events
     expected = [(each.start_seconds, each.end_seconds, each.score) for each in events]

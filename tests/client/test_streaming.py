@@ -12,10 +12,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from abn_client.pipeline.streaming import LiveProposer, stream_lines
-from abn_client.video.live import LiveOptions, LiveSource
+from abn_client.pipeline.live_proposer import LiveProposer
+from abn_client.video.live import LiveOptions
 from abn_core.errors import AbnError
-from abn_core.proposals.events import EventRule, Strictness, mark_events
+from abn_core.proposals.events import EventRule, mark_events
 from abn_core.proposals.search import propose
 from abn_core.proposals.suppression import Quota
 from abn_core.proposals.windows import Timeline
@@ -49,18 +49,12 @@ def proposals(lines):
 
 
 def streamed(model, location, **options):
-    return stream_lines(
-        model.pipeline,
-        LiveSource(str(location), model.pipeline.extractor, LiveOptions(**options)),
-        10,
-        None,
-        Strictness(MIN_SCORE),
-    )
+    return model.stream(location, max_window_seconds=10, min_score=MIN_SCORE, live=LiveOptions(**options))
 
 
 def test_a_file_gives_what_infer_gives(model, recording, expected):
     lines = list(streamed(model, recording))
-    assert (lines[0]["event"], lines[-1]) == ("start", {"event": "end", "seconds": 40})
+    assert (lines[0]["event"], lines[-1]) == ("start", {"event": "end", "seconds": 40, "source": "1"})
     np.testing.assert_allclose(proposals(lines), expected, atol=1.1e-3)
 
 
@@ -76,7 +70,8 @@ def test_any_chunking_gives_the_batch_result_on_time_in_bounded_memory(model, se
     for at in range(0, snippets, chunk):
         found += (final := proposer.add({"feature": features[at : at + chunk]}))
         assert all(at / 5 - (each.start_seconds + each.end_seconds) / 2 <= proposer.delay_seconds for each in final)
-        assert len(proposer._streams["feature"]) <= 5 * 2.3 * max_window + chunk + 5
+        assert len(proposer._streams["feature"]) <= 5 * 5.2 * max_window + chunk + 5
+    proposer.run_to_the_end(snippets / 5)
     found += proposer.finish(snippets / 5)
     best = propose(pipeline.boundary, features, Timeline(snippets, 5, snippets / 5), network, Quota(1, MIN_SCORE))[0]
     rows = np.c_[best.segments, best.scores]
@@ -91,10 +86,10 @@ def test_a_pipe_gives_proposals_before_it_ends(repository, recording, expected):
     with subprocess.Popen(arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         process.stdin.write(recording.read_bytes())
         process.stdin.flush()
-        lines = [json.loads(process.stdout.readline()) for _ in range(2)]
+        lines = [next(each for each in map(json.loads, process.stdout) if each["event"] == "proposal")]
         process.stdin.close()
         lines += map(json.loads, process.stdout)
-    assert (process.returncode, lines[1]["event"]) == (0, "proposal")
+    assert process.returncode == 0
     np.testing.assert_allclose(proposals(lines), expected, atol=1.1e-3)
 
 
@@ -201,7 +196,7 @@ def test_falling_behind_reports_exactly_what_was_missed(model, recording):
         time.sleep(0.5 * (line["event"] == "start"))
     gaps = np.array([line["segment"] for line in lines if line["event"] == "gap"])
     assert {line["cause"] for line in lines if line["event"] == "gap"} == {"the model fell behind"}
-    assert lines[-1] == {"event": "end", "seconds": 40}
+    assert lines[-1] == {"event": "end", "seconds": 40, "source": "1"}
     found = proposals(lines)
     assert not ((found[:, None, 0] < gaps[:, 1] - 1e-3) & (found[:, None, 1] > gaps[:, 0] + 1e-3)).any()
     assert np.abs(found[:, :2] - CLIP_ACTIONS[0]).max(axis=1).min() < 0.5

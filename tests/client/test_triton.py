@@ -238,7 +238,8 @@ def test_forty_clients_are_refused_promptly_and_all_finish(repository, model, da
     with serving(Repository.open(repository)) as server, ExitStack() as stack, ThreadPoolExecutor(40) as pool:
         clients = [stack.enter_context(Model(url=server.url(), connection=patient)) for _ in range(40)]
         # Slow stages, as real ones are: held up in pulses that are too short for Triton to give them up.
-        stubs = [each for each in server.stubs if re.search("abn_(backbone|detector)", " ".join(each.cmdline()))]
+        every_stub = server.stubs(model.pipeline.manifest.fingerprint)
+        stubs = [each for each in every_stub if re.search("abn_(backbone|detector)", " ".join(each.cmdline()))]
         running = [pool.submit(client.infer, video, top_k=3) for client in clients]
         deadline = time.monotonic() + 30
         while "is overloaded" not in caplog.text and time.monotonic() < deadline:

@@ -14,9 +14,10 @@ from abn_core.model.attention import SetEncoder, adaptive_mask
 from abn_core.model.extractors.boxes import best_after_nms, shared_area
 from abn_core.model.extractors.faster_rcnn import StaticFasterRcnn
 from abn_core.model.extractors.map_detector import cell_middles
-from abn_core.model.extractors.motion import MIRRORED_CHANNELS, motion_map, optical_flow
+from abn_core.model.extractors.motion import motion_map, optical_flow
 from abn_core.model.pooling import grown, roi_align, select_agents
 from abn_core.model.stage_modules import load_stages
+from abn_core.motion_channels import MIRRORED_CHANNELS
 from abn_core.parts import BACKBONES
 from abn_core.presets import extractor_only
 from abn_core.training.starter.persons import Examples, train_person_head

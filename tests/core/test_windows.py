@@ -8,7 +8,7 @@ from abn_core.model.heads.boundary.settings import BoundaryConfig
 from abn_core.proposals.search import propose
 from abn_core.proposals.segments import temporal_iou
 from abn_core.proposals.suppression import Quota
-from abn_core.proposals.windows import Timeline, plan_levels, plan_windows
+from abn_core.proposals.windows import Timeline, plan_levels, plan_windows, reach_seconds
 
 durations = st.floats(0.05, 400)
 kinds = st.sampled_from(["rescaled", "windows", "pyramid"])
@@ -96,3 +96,19 @@ def test_no_proposal_is_longer_than_asked_and_every_moment_has_some(seconds, kin
     assert min(longest, seconds, 4) * 0.7 <= np.diff(segments).max() <= longest + 1e-5
     moments = np.linspace(0, seconds, 20)[:, None]
     assert ((segments[:, 0] <= moments) & (moments <= segments[:, 1])).any(axis=1).all()
+
+
+@given(
+    st.sampled_from(["rescaled", "windows", "pyramid", "levels"]), st.floats(2, 60), st.floats(0.1, 1), st.floats(0, 1)
+)
+def test_every_length_up_to_the_stated_one_can_be_proposed_anywhere(kind, longest_seconds, share, place):
+    config = network(kind).changed(time_axis={"max_segment_seconds": longest_seconds})
+    assert reach_seconds(config) == longest_seconds or kind == "windows"
+    start = 100 + 100 * place
+    action = np.array([[start, start + share * reach_seconds(config)]])
+    misses = []
+    for window in plan_windows(400, config):
+        segments, _, is_proposed = window.place(np.argwhere(np.tri(33, k=-1).T), 400)
+        errors = np.abs(segments[is_proposed] - action).max(axis=1)
+        misses.append(errors.min(initial=np.inf) / window.step_seconds)
+    assert min(misses) <= 1

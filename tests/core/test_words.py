@@ -34,6 +34,6 @@ def test_doubtful_lists_of_labels_name_the_cause(tmp_path):
 
 def test_a_label_may_be_as_long_as_the_stated_limit(pretrained):
     tokenizer = (pretrained / "xclip/tokenizer.json").read_bytes()
-    assert np.count_nonzero(tokenize(tokenizer, ["9" * 30], as_labels=True)) == 32
+    assert np.count_nonzero(tokenize(tokenizer, ["9" * 30], in_sentence=True)) == 32
     with pytest.raises(UsageError, match="longer than 30 tokens"):
-        tokenize(tokenizer, ["9" * 31], as_labels=True)
+        tokenize(tokenizer, ["9" * 31], in_sentence=True)

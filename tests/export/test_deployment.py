@@ -21,23 +21,28 @@ def test_compose_accepts_the_file_and_publishes_only_on_loopback():
     if not shutil.which(compose[0]) or subprocess.run([*compose, "version"], capture_output=True).returncode:
         pytest.skip("needs Docker Compose")
     done = subprocess.run(
-        [*compose, "-f", FILES / "compose.yaml", "config", "--format", "json"], capture_output=True, check=True
+        [*compose, "-f", FILES / "compose.yaml", "--profile", "api", "config", "--format", "json"],
+        capture_output=True,
+        check=True,
     )
-    service = json.loads(done.stdout)["services"]["triton"]
-    assert [port["host_ip"] for port in service["ports"]] == ["127.0.0.1"] * 3
+    services = json.loads(done.stdout)["services"]
+    assert [port["host_ip"] for each in services.values() for port in each["ports"]] == ["127.0.0.1"] * 4
+    assert "--no-auth" not in services["api"]["entrypoint"]
+    service = services["triton"]
     assert os.path.isfile(os.path.join(service["build"]["context"], service["build"]["dockerfile"]))  # noqa: PTH113, PTH118
 
 
 def test_kubernetes_manifests_fit_the_schema_and_stay_inside_the_cluster():
     import kubernetes_validate
 
-    documents = {each["kind"]: each for each in yaml.safe_load_all((FILES / "kubernetes.yaml").read_text())}
-    for document in documents.values():
+    documents = list(yaml.safe_load_all((FILES / "kubernetes.yaml").read_text()))
+    for document in documents:
         kubernetes_validate.validate(document, "1.34", strict=True)
-    assert documents["Service"]["spec"]["type"] == "ClusterIP"
-    assert documents["Deployment"]["spec"]["template"]["spec"]["securityContext"]["runAsNonRoot"]
-    (container,) = documents["Deployment"]["spec"]["template"]["spec"]["containers"]
-    assert container["livenessProbe"]["httpGet"]["path"] == "/v2/health/ready"
+    assert [each["spec"]["type"] for each in documents if each["kind"] == "Service"] == ["ClusterIP"] * 2
+    triton, api = (each["spec"]["template"]["spec"] for each in documents if each["kind"] == "Deployment")
+    assert triton["securityContext"]["runAsNonRoot"] and api["securityContext"]["runAsNonRoot"]
+    assert triton["containers"][0]["livenessProbe"]["httpGet"]["path"] == "/v2/health/ready"
+    assert api["containers"][0]["env"][0]["name"] == "ABN_API_TOKEN"
 
 
 def test_the_entry_script_serves_a_chosen_version_without_the_packages_that_the_image_lacks(

@@ -3,9 +3,7 @@
 import os
 import shutil
 import signal
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import psutil
 import pytest
@@ -16,17 +14,7 @@ from abn_core.formats.repository import Repository
 from abn_export.triton.configs import read_model_config
 from abn_export.triton.layout import lay_out
 from abn_export.triton.server import Ports, serving
-from support.helpers import assert_same_proposals, command, once_at, run, wait_for
-
-
-@contextmanager
-def abn_serve(repository, ports):
-    arguments = [each for name, port in vars(ports).items() for each in (f"--{name}-port", port)]
-    with subprocess.Popen(command("abn-serve", repository, *arguments), stderr=subprocess.PIPE, text=True) as process:
-        try:
-            yield process
-        finally:
-            process.terminate()  # or a failed assertion would wait for it for ever
+from support.helpers import abn_serve, assert_same_proposals, once_at, run, wait_for
 
 
 def triton_under(process_id, port):
@@ -124,7 +112,7 @@ def test_the_python_backend_keeps_the_users_instances_and_batching(repository, t
     batching = config.read_text().replace("dynamic_batching {", "dynamic_batching { preferred_batch_size: [7]")
     config.write_text(batching + "instance_group { count: 3 }")
     lay_out(Repository.open(tmp_path / "models"), tmp_path / "no-backends", tmp_path / "served")
-    served = read_model_config(tmp_path / "served/abn_backbone/config.pbtxt")
+    served = read_model_config(next(tmp_path.glob("served/abn_backbone_*/config.pbtxt")))
     assert (served.backend, served.instance_group[0].count, served.dynamic_batching.preferred_batch_size) == (
         "python",
         3,

@@ -4,7 +4,9 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +32,28 @@ def run(name, *arguments, status=0, **options):
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr, done.stderr
     return done
+
+
+@contextmanager
+def running(name, *arguments, **options):
+    with subprocess.Popen(command(name, *arguments), stderr=subprocess.PIPE, text=True, **options) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()  # or a failed assertion would wait for it for ever
+
+
+def abn_serve(repository, ports):
+    return running("abn-serve", repository, *(f"--{name}-port={port}" for name, port in vars(ports).items()))
+
+
+def message(process, text):
+    """Waits for it on standard error."""
+    (give_up := threading.Timer(90, process.terminate)).start()
+    try:
+        return next(line for line in process.stderr if text in line)
+    finally:
+        give_up.cancel()
 
 
 def wait_for(condition):

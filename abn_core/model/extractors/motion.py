@@ -12,12 +12,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-MOTION_CHANNELS = 24
-SPEED_CHANNELS = [4, 9]  # flow against the background, and change of brightness
-VERTICAL_CHANNELS = [1, 3]  # that flow, down and up
-# Where each channel goes when the picture is flipped left to right, and when it is played backwards.
-MIRRORED_CHANNELS = [2, 1, 0, 3, 4, 7, 6, 5, 8, 9, 10, 11, 18, 17, 16, 19, 14, 13, 12, 15, 21, 20, 22, 23]
-REVERSED_CHANNELS = [2, 3, 0, 1, 4, 7, 8, 5, 6, 9, 10, 11, 14, 15, 12, 13, 18, 19, 16, 17, 20, 21, 22, 23]
 _COARSEST_PIXELS = 14
 _WINDOW_PIXELS = 5
 _ITERATIONS = 2

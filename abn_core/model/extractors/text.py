@@ -35,8 +35,8 @@ class TextEncoder(nn.Module):
         return {"text_embedding": F.normalize(self.projection(summary).float(), dim=-1)}
 
     @torch.no_grad()
-    def embed(self, phrases: Sequence[str], as_labels: bool = False) -> Tensor:
-        token_ids = torch.from_numpy(tokenize(self.tokenizer_json, phrases, as_labels))
+    def embed(self, phrases: Sequence[str]) -> Tensor:
+        token_ids = torch.from_numpy(tokenize(self.tokenizer_json, phrases))
         token_ids = token_ids[:, : int(token_ids.any(dim=0).nonzero().max()) + 1]
         return torch.cat([self(batch)["text_embedding"] for batch in token_ids.split(128)])
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from abn_core.config import HeadSettings, NetworkConfig
 from abn_core.proposals.candidates import Candidates
-from abn_core.proposals.pools import Pool, SuppressionPool, Weigher
+from abn_core.proposals.pools import Pool, SuppressionPool
 from abn_core.proposals.suppression import Quota
 from abn_core.proposals.windows import Window
 from abn_core.stages import Arrays, Shapes
@@ -96,8 +96,8 @@ class Head(ABC):
     def candidates(self, maps: Arrays, window: Window, duration_seconds: float) -> Candidates:
         """The scored segments that one window's outputs offer."""
 
-    def new_pool(self, quota: Quota, weigh: Weigher | None = None) -> Pool:
-        return SuppressionPool(self.candidates, self.network.decoding, quota, weigh, self.scores_each_class)
+    def new_pool(self, quota: Quota) -> Pool:
+        return SuppressionPool(self.candidates, self.network.decoding, quota, self.scores_each_class)
 
     def boundary_curves(self, maps: Arrays) -> tuple[np.ndarray, np.ndarray]:
         """The chance of a start and of an end at each step, for the result page."""

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from abn_core.model.extractors.motion import MIRRORED_CHANNELS, REVERSED_CHANNELS, SPEED_CHANNELS, VERTICAL_CHANNELS
 from abn_core.model.fusion import Streams
 from abn_core.model.network import Network
+from abn_core.motion_channels import MIRRORED_CHANNELS, REVERSED_CHANNELS, SPEED_CHANNELS, VERTICAL_CHANNELS
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from abn_core.formats.features import find_features
 from abn_core.presets import Recipe, TrainingConfig
 from abn_core.support.digests import digest
 from abn_core.training.batches import SampleMaker
-from abn_core.training.corpus import FeatureLoader, describe_split, features_digest, open_annotated, pair_videos
+from abn_core.training.corpus import FeatureLoader, Video, describe_split, features_digest, open_annotated, pair_videos
 from abn_core.training.fit import new_network
 from abn_core.training.loop import Job, Trainer, training_device
 from abn_core.training.starter.lessons import StarterWindows
@@ -37,15 +37,20 @@ def training_truths(data: Path, name: str) -> dict[str, VideoTruth]:
     return {key: truth for key, truth in videos.items() if truth.subset == "training"}
 
 
-def train_starter(data: Path, features: Path, output: Path, recipe: Recipe, left_out: Sequence[str] = ()) -> None:
-    """Reads only training subsets, and keeps the last epoch."""
-    training = TrainingConfig.parse(recipe.training, "The recipe")
+def training_sets(data: Path, features: Path, left_out: Sequence[str]) -> tuple[list[list[Video]], list[Video]]:
+    """The training videos of each annotated set, and the trimmed clips."""
     truths = {name: training_truths(data, name) for name in annotated_sets(data, left_out)}
     sets = [pair_videos(each, find_features(features / name), None) for name, each in truths.items() if each]
     if not sets:
         raise AbnError(f"{data} has no folder with videos/ and an {ANNOTATIONS_FILE} that names training videos.")
     sources = find_features(features / CLIPS_FOLDER)
-    clips = [open_annotated(name, name, source, VideoTruth(name), None) for name, source in sources.items()]
+    return sets, [open_annotated(name, name, source, VideoTruth(name), None) for name, source in sources.items()]
+
+
+def train_starter(data: Path, features: Path, output: Path, recipe: Recipe, left_out: Sequence[str] = ()) -> None:
+    """Reads only training subsets, and keeps the last epoch."""
+    training = TrainingConfig.parse(recipe.training, "The recipe")
+    sets, clips = training_sets(data, features, left_out)
     everything = [video for videos in (*sets, clips) for video in videos]
     torch.manual_seed(training.seed)
     known = [video for videos in sets for video in videos]

@@ -11,9 +11,16 @@ from abn_client.jobs.dispatch import run_task
 from abn_client.model_source import ModelSource
 from abn_client.pipeline.whole_video import Pipeline, Progress
 from abn_client.video.inputs import Input, find_inputs
-from abn_core.errors import AbnError
+from abn_core.errors import AbnError, UsageError
 from abn_core.formats.checkpoint import STARTER, read_config
-from abn_core.formats.features import EXTRACTED_SUFFIX, FEATURES_KIND, FeatureHeader, read_header, write_features
+from abn_core.formats.features import (
+    EXTRACTED_SUFFIX,
+    FEATURES_KIND,
+    FeatureHeader,
+    is_extracted,
+    read_header,
+    write_features,
+)
 from abn_core.formats.repository import Manifest
 from abn_core.stages import Arrays
 from abn_core.support.atomic import remove_partial_files
@@ -63,6 +70,8 @@ def extract_all(
 ) -> bool:
     """Returns whether every video was read whole."""
     items = find_inputs(paths, frames_per_second)
+    if extracted := next((item.path for item in items if is_extracted(item.path)), None):
+        raise UsageError(f"{extracted} is extracted already. Give the videos.")
     targets = {item: fitted_path(output, item.key, EXTRACTED_SUFFIX) for item in items}
     headers = {item: _stored_header(target) for item, target in targets.items()}
     neighbours = (path for path in output.glob(f"*{EXTRACTED_SUFFIX}") if is_of_kind(path, FEATURES_KIND))

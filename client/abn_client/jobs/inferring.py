@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Self
 
 from abn_client.findings import Findings, damage_message
 from abn_client.jobs.dispatch import run_task
@@ -11,12 +12,12 @@ from abn_client.jobs.report import FilePerVideo, OneFile, PrintedReport, Report
 from abn_client.model_source import ModelSource
 from abn_client.outputs.clips import cut_clips, is_own_clip
 from abn_client.outputs.listing import Selection
-from abn_client.outputs.rendering import FORMATS
+from abn_client.outputs.rendering import FORMATS, across_videos
 from abn_client.pipeline.whole_video import Pipeline, Progress, Request
 from abn_client.video.inputs import Input, find_feature_inputs, find_inputs
 from abn_core.errors import AbnError, UsageError
 from abn_core.formats.checkpoint import Split
-from abn_core.formats.features import FeatureOrder
+from abn_core.formats.features import FeatureOrder, is_extracted
 from abn_core.proposals.events import warn_if_unproven
 from abn_core.support.console import log
 from abn_core.support.digests import digest
@@ -34,6 +35,14 @@ class InferOptions:
     feature_rate: float | None = None
     feature_order: FeatureOrder | None = None
 
+    @classmethod
+    def for_format(cls, name: str, request: Request, only_events: bool) -> Self:
+        """Asks the pipeline for no more proposals than that format shows."""
+        if not (FORMATS[name].lists_all or FORMATS[name].shows_near_misses):
+            request = replace(request, at_least=1)
+        is_count_given, is_ranking = request.top_k is not None, request.query is not None
+        return cls(request, Selection(request.strictness.min_score, is_count_given, is_ranking, only_events), name)
+
 
 def _stamp(item: Input, fingerprint: str, options: InferOptions) -> str:
     return digest(item.stamp(), fingerprint, repr(replace(options, output=None, clips=None)))
@@ -50,6 +59,8 @@ def _infer(options: InferOptions, pipeline: Pipeline, item: Input, progress: Pro
 
 def _new_report(items: Sequence[Input], options: InferOptions, split: Split | None, is_one_file_given: bool) -> Report:
     output_format, output = FORMATS[options.output_format], options.output
+    if options.selection.is_ranking and len(items) > 1:
+        output_format = across_videos(options.output_format, options.request.top_k)
     if output is None:
         if output_format.is_per_video and not is_one_file_given:
             raise UsageError(f"{options.output_format} describes one video. For several, give a folder as --output.")
@@ -90,10 +101,11 @@ def infer_all(
     if manifest.config.extractor:
         rate = options.request.frames_per_second
         items = find_inputs(paths, rate, is_own_clip) if options.clips else find_inputs(paths, rate)
-    elif options.clips or options.output_format == "html":
-        raise UsageError("This model reads feature files, so there is no video for --clips or --format html.")
     else:
         items = find_feature_inputs(paths, options.feature_order)
+    needs_video = options.clips or options.output_format == "html"
+    if needs_video and any(item.features or is_extracted(item.path) for item in items):
+        raise UsageError("These are feature files, so there is no video for --clips or --format html.")
     report = _new_report(items, options, manifest.split, is_one_file_given=len(paths) == 1 and not paths[0].is_dir())
     pending, is_whole = [], True
     for item in items:

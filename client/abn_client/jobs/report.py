@@ -27,8 +27,7 @@ class Report(ABC):
         self._format, self._selection, self._split = output_format, selection, split
 
     def _listing(self, item: Input, result: Findings) -> Listing:
-        is_training_video = self._split.trained_on(item.key, result.duration_seconds) if self._split else None
-        return Listing(item.key, result, self._selection.chosen(result, self._format.lists_all), is_training_video)
+        return self._selection.listing(item.key, result, self._format.lists_all, self._split)
 
     def finished(self, item: Input, stamp: str) -> Findings | None:
         """The result that an earlier run saved for the same video, model and options."""

@@ -17,8 +17,9 @@ from abn_core.errors import AbnError, UsageError
 from abn_core.formats.video_names import match_names
 from abn_core.presets import extractor_only, load_recipe
 from abn_core.support.console import log
+from abn_core.training.starter.falls import train_fall_recogniser
 from abn_core.training.starter.persons import save_person_head, teach, train_person_head, varied_views
-from abn_core.training.starter.recipe import CLIPS_FOLDER, annotated_sets, train_starter, training_truths
+from abn_core.training.starter.recipe import CLIPS_FOLDER, annotated_sets, train_starter, training_sets, training_truths
 
 _PICTURES_PER_VIDEO, _PICTURE_PIXELS = 6, 320
 
@@ -56,9 +57,21 @@ def rebuild_person_head(data: Path, output: Path, preset: str, left_out: Sequenc
     save_person_head(train_person_head(teach(teacher, varied_views(pictures, view_count))), output)
 
 
-def rebuild_starter(data: Path, features: Path, output: Path, preset: str, left_out: Sequence[str]) -> None:
+def _extract_sets(data: Path, features: Path, preset: str, left_out: Sequence[str]) -> None:
     folders = {name: data / name / "videos" for name in annotated_sets(data, left_out)}
     for name, folder in (folders | {CLIPS_FOLDER: data / CLIPS_FOLDER}).items():
         if not extract_all([folder], ModelSource(preset=preset), features / name, None):
             raise AbnError(f"Not every video in {folder} could be read. Mend or remove those named above.")
+
+
+def rebuild_starter(data: Path, features: Path, output: Path, preset: str, left_out: Sequence[str]) -> None:
+    _extract_sets(data, features, preset, left_out)
     train_starter(data, features, output, load_recipe(preset), left_out)
+
+
+def rebuild_fall_recogniser(data: Path, features: Path, output: Path, left_out: Sequence[str]) -> None:
+    if output.exists():
+        raise AbnError(f"{output} exists. Choose another --output.")
+    _extract_sets(data, features, "starter", left_out)
+    sets, clips = training_sets(data, features, left_out)
+    train_fall_recogniser([*sets, clips], output)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from abn_client.findings import Findings, Proposal
+from abn_core.formats.checkpoint import Split
 from abn_core.support.console import printable
 
 _NOT_XML = re.compile("[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
@@ -59,3 +60,7 @@ class Selection:
             return [each for each in result.proposals if each.score >= (self.min_score or 0)]
         events = result.highlights(self.min_score)
         return sorted(events, key=lambda each: -each.score) if self.is_ranking or lists_all else events
+
+    def listing(self, key: str, result: Findings, lists_all: bool, split: Split | None) -> Listing:
+        is_training_video = split.trained_on(key, result.duration_seconds) if split else None
+        return Listing(key, result, self.chosen(result, lists_all), is_training_video)

@@ -5,10 +5,12 @@ import html
 import io
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from abn_client.findings import Findings, Proposal
 from abn_client.outputs.elan import EAF_KIND, render_eaf
 from abn_client.outputs.label_studio import TASKS_KIND, render_tasks, save_labelling_config
 from abn_client.outputs.listing import Listing, clock, label_or_default
@@ -27,6 +29,7 @@ _TABLE_HEADING = "start       end  score  timeline"
 class Format:
     render: Callable[[list[Listing]], str]
     kind: re.Pattern[bytes]  # how its files begin
+    media_type: str = "text/plain"
     lists_all: bool = False
     is_per_video: bool = False
     is_one_document: bool = False  # so it cannot be printed a video at a time
@@ -38,27 +41,44 @@ class Format:
         return (self.file_prefix + self.render(listings)).encode(errors="backslashreplace")
 
 
+def _table_line(result: Findings, proposal: Proposal, text: str) -> str:
+    scale = _TIMELINE_CHARACTERS / result.duration_seconds
+    first = min(_TIMELINE_CHARACTERS - 1, round(proposal.start_seconds * scale))
+    last = max(first + 1, round(proposal.end_seconds * scale))
+    bar = "·" * first + "█" * (last - first) + "·" * (_TIMELINE_CHARACTERS - last)
+    span = f"{clock(proposal.start_seconds):>9} {clock(proposal.end_seconds):>9}"
+    return f"{span}   {proposal.score:.2f}  {bar}  {printable(text)}".rstrip()
+
+
+def _table_block(title: str, last_heading: str, lines: list[str], listings: list[Listing]) -> str:
+    best = max((each.score for listing in listings for each in listing.result.proposals), default=0)
+    lines = lines or [f"    No event; the best proposal scores {best:.2f}. --top-k 10 lists the best anyway."]
+    heading = f"    {_TABLE_HEADING}{' ' * (_TIMELINE_CHARACTERS - 6)}{last_heading}"
+    return "\n".join([title, heading, *lines, "", ""])
+
+
 def _table(listings: list[Listing]) -> str:
-    lines = []
+    blocks = []
     for listing in listings:
         result = listing.result
-        lines += [
-            f"{printable(listing.key)}  ({clock(result.duration_seconds)}{', incomplete' if result.damage else ''})"
-        ]
-        lines += [f"    {_TABLE_HEADING}{' ' * (_TIMELINE_CHARACTERS - 6)}label"]
-        for each in listing.proposals:
-            first = min(
-                _TIMELINE_CHARACTERS - 1, round(each.start_seconds / result.duration_seconds * _TIMELINE_CHARACTERS)
-            )
-            last = max(first + 1, round(each.end_seconds / result.duration_seconds * _TIMELINE_CHARACTERS))
-            bar = "·" * first + "█" * (last - first) + "·" * (_TIMELINE_CHARACTERS - last)
-            span = f"{clock(each.start_seconds):>9} {clock(each.end_seconds):>9}"
-            lines += [f"{span}   {each.score:.2f}  {bar}  {printable(each.label or '')}"]
-        if not listing.proposals:
-            best = max((each.score for each in result.proposals), default=0)
-            lines += [f"    No event; the best proposal scores {best:.2f}. --top-k 10 lists the best anyway."]
-        lines += [""]
-    return "".join(line.rstrip() + "\n" for line in lines)
+        title = f"{printable(listing.key)}  ({clock(result.duration_seconds)}{', incomplete' if result.damage else ''})"
+        lines = [_table_line(result, each, each.label or "") for each in listing.proposals]
+        blocks.append(_table_block(title, "label", lines, [listing]))
+    return "".join(blocks)
+
+
+def _best_moments(listings: list[Listing], count: int | None) -> list[tuple[Listing, Proposal]]:
+    moments = [(listing, each) for listing in listings for each in listing.proposals]
+    return sorted(moments, key=lambda moment: -moment[1].score)[:count]
+
+
+def _ranked_table(count: int | None, listings: list[Listing]) -> str:
+    lines = [_table_line(listing.result, each, listing.key) for listing, each in _best_moments(listings, count)]
+    return _table_block(f"The best moments of {len(listings)} videos", "video", lines, listings)
+
+
+def _ranked_csv(count: int | None, listings: list[Listing]) -> str:
+    return _csv([replace(listing, proposals=[each]) for listing, each in _best_moments(listings, count)])
 
 
 def _entries(listing: Listing) -> list[dict[str, Any]]:
@@ -119,26 +139,39 @@ def _html(listings: list[Listing]) -> str:
 
 FORMATS = {
     "table": Format(_table, re.compile(rb".*\n +" + _TABLE_HEADING.encode())),
-    "json": Format(_json, RESULTS_KIND, lists_all=True, is_one_document=True),
+    "json": Format(_json, RESULTS_KIND, "application/json", lists_all=True, is_one_document=True),
     # Excel reads a file as UTF-8 only behind a byte order mark.
     "csv": Format(
         _csv,
         re.compile(rb"(\xef\xbb\xbf)?" + ",".join(CSV_COLUMNS).encode()),
+        "text/csv",
         is_one_document=True,
         file_prefix="\ufeff",
     ),
-    "vtt": Format(_vtt, re.compile(f"WEBVTT - {RESULTS_SIGNATURE}".encode()), is_per_video=True),
+    "vtt": Format(_vtt, re.compile(f"WEBVTT - {RESULTS_SIGNATURE}".encode()), "text/vtt", is_per_video=True),
     "html": Format(
         _html,
         re.compile(f'(?s)<!doctype html>.*"generator" content="{RESULTS_SIGNATURE}'.encode()),
+        "text/html",
         is_per_video=True,
         shows_near_misses=True,
     ),
-    "eaf": Format(render_eaf, EAF_KIND, is_per_video=True),
+    "eaf": Format(render_eaf, EAF_KIND, "application/xml", is_per_video=True),
     "label-studio": Format(
-        render_tasks, TASKS_KIND, is_one_document=True, shows_near_misses=True, save_companion=save_labelling_config
+        render_tasks,
+        TASKS_KIND,
+        "application/json",
+        is_one_document=True,
+        shows_near_misses=True,
+        save_companion=save_labelling_config,
     ),
 }
+
+
+def across_videos(name: str, count: int | None) -> Format:
+    """For a query. What people read becomes one ranking of all the videos, of at most `count` rows."""
+    render = {"table": _ranked_table, "csv": _ranked_csv}.get(name)
+    return replace(FORMATS[name], render=partial(render, count), is_one_document=True) if render else FORMATS[name]
 
 
 def format_name(given: str | None, output: Path | None) -> str:

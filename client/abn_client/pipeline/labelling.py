@@ -1,11 +1,12 @@
-"""Names segments: with a checkpoint's own classes, or by comparing their CLIP embeddings with words."""
+"""Names segments: with a checkpoint's own classes, or from words."""
 
 import io
-import itertools
-from collections.abc import Sequence
-from functools import cached_property, lru_cache
+import threading
+from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import numpy as np
+from cachetools import LRUCache
 
 from abn_client.findings import Proposal
 from abn_client.runners.base import Runner
@@ -14,107 +15,167 @@ from abn_core.errors import UsageError
 from abn_core.formats.words import distinct_words, tokenize
 from abn_core.proposals.candidates import Candidates
 from abn_core.proposals.events import EventRule, Strictness, event_rule
-from abn_core.proposals.pools import Weigher
-from abn_core.proposals.windows import Timeline
+from abn_core.proposals.suppression import Quota
+from abn_core.words.looks import Looks, segment_embeddings, shares
+from abn_core.words.movements import movement_of
+from abn_core.words.steering import (
+    EVENT_SCORE,
+    LONGEST_SECONDS,
+    MOVEMENT_STREAMS,
+    WIDE_QUOTA,
+    Footage,
+    Steering,
+    as_phrase,
+)
 
-_LABEL_SHARPNESS = 100.0  # CLIP's own logit scale
-_QUERY_SHARPNESS = 50.0
 _SEGMENTS_AT_ONCE = 1024
+_LIKELY_STANDING, _LIKELY_SHARE = 5.5, 0.5  # of a default name that is worth showing
+
+Embeddings = Callable[[], np.ndarray]  # waits for the text stage, which runs beside the video's first batches
 
 
-def segment_embeddings(
-    embeddings: np.ndarray, timeline: Timeline, segments: np.ndarray, dropped: int = 0
-) -> np.ndarray:
-    """The direction of each segment's mean. Snippets are summed once, however many segments share them."""
-    spans = timeline.spans(segments) - dropped
-    edges, places = np.unique(spans, return_inverse=True)
-    totals = np.zeros((len(edges), embeddings.shape[1]))
-    for index, (first, last) in enumerate(itertools.pairwise(edges.tolist()), start=1):
-        totals[index] = totals[index - 1] + embeddings[first:last].sum(axis=0, dtype=np.float32)
-    sums = (totals[places[:, 1]] - totals[places[:, 0]]).astype(np.float32)
-    return sums / np.maximum(np.linalg.norm(sums, axis=1, keepdims=True), 1e-9)
+class Labels:
+    """The model's own classes, if it has any."""
+
+    streams: tuple[str, ...] = ()  # that a `Footage` must hold
+    tell_actions_apart = True  # a name says which action it is, and is not just a caption
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = names
+
+    def event_rule(self, network: NetworkConfig, wanted: Strictness) -> EventRule:
+        return event_rule(network, wanted)
+
+    def head_quota(self, quota: Quota) -> Quota:
+        return quota
+
+    def proposals(
+        self, found: Candidates, footage: Footage | None, quota: Quota, longest_seconds: float | None
+    ) -> list[Proposal]:
+        """Best first. `found` are the head's, by `head_quota`."""
+        return self._as_proposals(found, found.class_indices, found.class_scores)
+
+    def _as_proposals(self, found: Candidates, indices: np.ndarray, name_shares: np.ndarray) -> list[Proposal]:
+        """An index of -1 leaves a segment without a name."""
+        rows = zip(found.segments.tolist(), found.scores.tolist(), indices.tolist(), name_shares.tolist(), strict=True)
+        return [
+            Proposal(start, end, score, self.names[index], share)
+            if self.names and index >= 0
+            else Proposal(start, end, score)
+            for (start, end), score, index, share in rows
+        ]
+
+
+class _NearestNames(Labels):
+    """Leaves the head's proposals as they are."""
+
+    streams, tell_actions_apart = ("embedding",), False
+
+    def __init__(self, names: Sequence[str], embeddings: Embeddings, only_likely: bool) -> None:
+        super().__init__(names)
+        self._embeddings, self._only_likely = embeddings, only_likely
+
+    def event_rule(self, network: NetworkConfig, wanted: Strictness) -> EventRule:
+        return event_rule(network, wanted, has_own_labels=False)
+
+    def proposals(
+        self, found: Candidates, footage: Footage | None, quota: Quota, longest_seconds: float | None
+    ) -> list[Proposal]:
+        assert footage
+        looks, count = Looks(self._embeddings(), self._embeddings()), len(found.scores)
+        indices, best_shares = np.zeros(count, int), np.zeros(count)
+        for at in range(0, count, _SEGMENTS_AT_ONCE):
+            part = slice(at, at + _SEGMENTS_AT_ONCE)
+            rows = segment_embeddings(
+                footage.streams["embedding"], footage.timeline, found.segments[part], footage.dropped
+            )
+            all_shares = shares(looks.cosines(rows))
+            indices[part], best_shares[part] = all_shares.argmax(axis=1), all_shares.max(axis=1)
+            if self._only_likely:
+                is_likely = (looks.standings(rows).max(axis=1) >= _LIKELY_STANDING) & (
+                    best_shares[part] >= _LIKELY_SHARE
+                )
+                indices[part][~is_likely] = -1
+        return self._as_proposals(found, indices, best_shares)
+
+
+class SteeringWords(Labels):
+    """Decide what is proposed, and how it scores."""
+
+    def __init__(self, names: Sequence[str], embeddings: Embeddings, reference: np.ndarray | None) -> None:
+        super().__init__(names)
+        self._embeddings, self._reference = embeddings, reference
+        names_movement = any(movement_of(as_phrase(name)) for name in names)
+        self.streams = ("embedding", *MOVEMENT_STREAMS) if names_movement else ("embedding",)
+
+    @cached_property
+    def _steering(self) -> Steering:
+        return Steering(self.names, self._embeddings(), self._reference)
+
+    def event_rule(self, network: NetworkConfig, wanted: Strictness) -> EventRule:
+        if wanted != Strictness(wanted.min_score):
+            raise UsageError("Words were not measured on held-out videos, so have no recall. Give a minimum score.")
+        return EventRule(EVENT_SCORE if wanted.min_score is None else wanted.min_score)
+
+    def head_quota(self, quota: Quota) -> Quota:
+        return WIDE_QUOTA
+
+    def proposals(
+        self, found: Candidates, footage: Footage | None, quota: Quota, longest_seconds: float | None
+    ) -> list[Proposal]:
+        assert footage
+        steered = self._steering.steer(found, footage, quota, longest_seconds or LONGEST_SECONDS)
+        return self._as_proposals(steered, steered.class_indices, steered.class_scores)
 
 
 class Labeller:
     def __init__(self, runner: Runner) -> None:
         self._runner, self._manifest = runner, runner.manifest
-        self._embed = lru_cache(maxsize=8)(self._embed_phrases)
+        self._recent: LRUCache[tuple[tuple[str, ...], bool], np.ndarray] = LRUCache(8)
+        self._lock = threading.Lock()
 
     @cached_property
     def _tokenizer_json(self) -> bytes:
         return self._runner.asset("tokenizer")
 
     @cached_property
-    def _default_embeddings(self) -> np.ndarray:
-        return np.load(io.BytesIO(self._runner.asset("label_embeddings")))
+    def _default_embeddings(self) -> np.ndarray | None:
+        return np.load(io.BytesIO(self._runner.asset("label_embeddings"))) if self._manifest.default_labels else None
 
-    def _embed_phrases(self, phrases: tuple[str, ...], as_labels: bool) -> np.ndarray:
+    def _embed(self, phrases: tuple[str, ...], in_sentence: bool) -> Embeddings:
         if "text" not in self._manifest.stages:
             raise UsageError("This model has no text encoder, so it takes no --labels or --query. Leave them out.")
-        token_ids, size = tokenize(self._tokenizer_json, phrases, as_labels), self._manifest.stages["text"].max_batch
+        with self._lock:
+            known = self._recent.get((phrases, in_sentence))
+        if known is not None:
+            return lambda: known
+        token_ids, size = tokenize(self._tokenizer_json, phrases, in_sentence), self._manifest.stages["text"].max_batch
         batches = ({"token_ids": token_ids[at : at + size]} for at in range(0, len(phrases), size))
-        return np.concatenate(
-            [self._runner.run("text", batch, ["text_embedding"])["text_embedding"] for batch in batches]
+        answers = [self._runner.submit("text", batch, ["text_embedding"]) for batch in batches]
+
+        def embeddings() -> np.ndarray:
+            whole = np.concatenate([answer.result()["text_embedding"] for answer in answers])
+            with self._lock:
+                self._recent[phrases, in_sentence] = whole
+            return whole
+
+        return embeddings
+
+    def choose(self, labels: Sequence[str] | None, query: str | None = None) -> Labels:
+        """Runs before the video does, so that a word that cannot be used fails at once."""
+        manifest, network = self._manifest, self._manifest.config.network
+        if query is not None and labels is not None:
+            raise UsageError("Give --labels or --query, not both.")
+        if query is None and labels is None:
+            classes = network.classes if network else ()
+            if classes or (defaults := self._default_embeddings) is None:
+                return Labels(classes)
+            return _NearestNames(manifest.default_labels, lambda: defaults, only_likely=manifest.judges_words)
+        names = tuple(
+            distinct_words(labels, "--labels") if labels is not None else distinct_words([query or ""], "--query")
         )
-
-    def choose(self, labels: Sequence[str] | None, query: str | None = None) -> "Labels":
-        """Runs before the video does, so that a label that cannot be used fails at once."""
-        if query is not None:
-            if labels is not None:
-                raise UsageError("Give --labels or --query, not both.")
-            names = tuple(distinct_words([query], "--query"))
-            return Labels(names, self._embed(names, False), is_query=True)
-        if labels is not None:
-            names = tuple(distinct_words(labels, "--labels"))
-            return Labels(names, self._embed(names, True))
-        if self._manifest.default_labels:
-            return Labels(self._manifest.default_labels, self._default_embeddings)
-        network = self._manifest.config.network
-        return Labels(network.classes if network else (), None)
-
-
-class Labels:
-    def __init__(self, names: Sequence[str], embeddings: np.ndarray | None, is_query: bool = False) -> None:
-        self.names, self.embeddings, self.is_query = names, embeddings, is_query
-
-    def event_rule(self, network: NetworkConfig, wanted: Strictness) -> EventRule:
-        return event_rule(network, wanted, has_own_labels=self.embeddings is None)
-
-    def weigher(self, embeddings: np.ndarray | None, timeline: Timeline) -> Weigher | None:
-        """For a query: how well segments match it, next to the best moment. Every candidate is weighed."""
-        if not self.is_query or self.embeddings is None or embeddings is None:
-            return None
-        query = self.embeddings[0]
-        best_cosine = np.einsum("nw,w->n", embeddings, query).max()
-
-        def weigh(segments: np.ndarray) -> np.ndarray:
-            cosines = np.einsum("nw,w->n", segment_embeddings(embeddings, timeline, segments), query)
-            return np.exp(_QUERY_SHARPNESS * np.minimum(cosines - best_cosine, 0), dtype=np.float64)
-
-        return weigh
-
-    def _nearest(self, means: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each segment's label, and that label's share among all on offer."""
-        assert self.embeddings is not None
-        # Not `@`: the BLAS threads would go on spinning on the cores that the network needs next.
-        cosines = np.einsum("nw,lw->nl", means, self.embeddings)
-        odds = np.exp(_LABEL_SHARPNESS * (cosines - cosines.max(axis=1, keepdims=True)))
-        return cosines.argmax(axis=1), 1 / odds.sum(axis=1)
-
-    def proposals(
-        self, found: Candidates, embeddings: np.ndarray | None, timeline: Timeline, dropped: int = 0
-    ) -> list[Proposal]:
-        indices, shares = found.class_indices.copy(), found.class_scores.copy()
-        if self.embeddings is not None and embeddings is not None:
-            weigh = self.weigher(embeddings, timeline)
-            for at in range(0, len(indices), _SEGMENTS_AT_ONCE):
-                part = slice(at, at + _SEGMENTS_AT_ONCE)
-                if weigh:
-                    indices[part], shares[part] = 0, weigh(found.segments[part])
-                else:
-                    means = segment_embeddings(embeddings, timeline, found.segments[part], dropped)
-                    indices[part], shares[part] = self._nearest(means)
-        rows = zip(found.segments.tolist(), found.scores.tolist(), indices.tolist(), shares.tolist(), strict=True)
-        if not self.names:
-            return [Proposal(start, end, score) for (start, end), score, _, _ in rows]
-        return [Proposal(start, end, score, self.names[index], share) for (start, end), score, index, share in rows]
+        # A model that does not judge words has embedded its default names in a sentence.
+        embeddings = self._embed(tuple(map(as_phrase, names)), in_sentence=not manifest.judges_words)
+        if manifest.judges_words or query is not None:
+            return SteeringWords(names, embeddings, self._default_embeddings)
+        return _NearestNames(names, embeddings, only_likely=False)

@@ -1,7 +1,7 @@
 """Sends a video's snippets through a runner in batches, while the next ones are being decoded."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -36,14 +36,16 @@ def _is_unchanged(group: Group, reference: Group, threshold: float) -> bool:
     return all(np.abs(picture.sum(axis=1).sum(axis=2)).max() <= threshold * block**2 for picture in change)
 
 
-def _batches(groups: Iterable[Group], size: int, still_threshold: float) -> Iterator[_Batch]:
+def _batches(
+    groups: Iterable[Group], size: int, still_threshold: float, is_waiting: Callable[[], bool]
+) -> Iterator[_Batch]:
     batch, reference = _Batch(), None
     for group in groups:
         if reference is None or not _is_unchanged(group, reference, still_threshold):
             reference = group
             batch.groups.append(group)
         batch.uses.append((len(batch.groups) - 1, group.snippets))
-        if len(batch.groups) == size or len(batch.uses) >= min(_MAX_GROUPS_PER_ANSWER, 4 * size):
+        if len(batch.groups) == size or len(batch.uses) >= min(_MAX_GROUPS_PER_ANSWER, 4 * size) or is_waiting():
             yield batch
             batch = _Batch()
     if batch.uses:
@@ -51,15 +53,21 @@ def _batches(groups: Iterable[Group], size: int, still_threshold: float) -> Iter
 
 
 def stream_snippets(
-    runner: Runner, groups: Iterable[Group], outputs: Sequence[str], batch_groups: int | None = None
-) -> Iterator[Arrays]:
-    """Yields `outputs` for runs of snippets, in order, with a bounded number of batches in flight."""
+    runner: Runner, groups: Iterable[Group], outputs: Sequence[str], is_waiting: Callable[[], bool] = lambda: False
+) -> Generator[Arrays, None, None]:
+    """Yields `outputs` for runs of snippets, in order, with a bounded number of batches in flight.
+
+    While a live source `is_waiting` for footage, nothing is held back for the sake of a full batch.
+    """
     manifest = runner.manifest
     assert manifest.config.extractor
     group_snippets = manifest.config.extractor.group_snippets
-    batches = _batches(groups, batch_groups or runner.batch_groups, manifest.still_threshold)
+    batches = _batches(groups, runner.batch_groups, manifest.still_threshold, is_waiting)
     in_flight: deque[tuple[Future[Arrays] | None, list[tuple[int, int]]]] = deque()
     last_item: Arrays = {}
+
+    def is_ready(future: Future[Arrays] | None) -> bool:
+        return future is None or future.done()
 
     def collect() -> Arrays:
         nonlocal last_item
@@ -83,7 +91,7 @@ def stream_snippets(
             names = batch.groups[0].inputs if batch.groups else ()
             inputs = {name: np.stack([group.inputs[name] for group in batch.groups]) for name in names}
             in_flight.append((runner.submit("snippets", inputs, outputs) if inputs else None, batch.uses))
-            while in_flight and (len(in_flight) > runner.workers or not in_flight[0][0] or in_flight[0][0].done()):
+            while in_flight and (len(in_flight) > runner.workers or is_ready(in_flight[0][0]) or is_waiting()):
                 yield collect()
         while in_flight:
             yield collect()

@@ -2,31 +2,41 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from abn_client.findings import Agents, Findings
-from abn_client.pipeline.labelling import Labeller, Labels
+from abn_client.pipeline.labelling import Labeller, Labels, SteeringWords
+from abn_client.pipeline.library import read_for_words
 from abn_client.pipeline.snippet_stream import stream_snippets
 from abn_client.runners.base import Runner
 from abn_client.video.reader import VideoReader, open_video
 from abn_client.video.snippets import SnippetSampler
 from abn_core.config import ExtractorConfig, NetworkConfig
 from abn_core.errors import AbnError, UsageError
-from abn_core.formats.features import FeatureHeader, FeatureSource, network_streams, stored_precision
+from abn_core.formats.features import (
+    PROPOSALS_KEY,
+    FeatureHeader,
+    FeatureSource,
+    is_extracted,
+    network_streams,
+    stored_precision,
+)
 from abn_core.limits import MAX_TOP_K
+from abn_core.proposals.candidates import Candidates
 from abn_core.proposals.events import EventRule, Strictness, listed_rows
 from abn_core.proposals.search import propose
 from abn_core.proposals.suppression import Quota
 from abn_core.proposals.windows import MIN_ACTION_STEPS, Timeline
 from abn_core.stages import Arrays
+from abn_core.words.steering import WIDE_QUOTA, Footage, word_streams
 
 Progress = Callable[[float, float | None], None]  # seconds done, and the duration that the file states
 
-_QUERY_BAR = 0.5  # of the best score, as those of a query are relative
 _STORED_STREAMS = ("environment", "agents", "agent_scores", "agent_boxes", "embedding")
 
 
@@ -46,17 +56,9 @@ class Request:
         for name in ("max_window_seconds", "frames_per_second"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise UsageError(f"{name} must be above 0, not {value}.")
-        if self.query is not None and self.strictness != Strictness(self.strictness.min_score):
-            raise UsageError(
-                "A query's scores only rank, so they have no recall or false alarms. Give a minimum score."
-            )
 
     def quota(self, rule: EventRule) -> Quota:
-        if self.top_k:
-            return Quota(self.top_k)
-        if self.strictness.min_score is None and self.query is not None:
-            return Quota(self.at_least, share_of_best=_QUERY_BAR)
-        return Quota(self.at_least, rule.lowest_threshold)
+        return Quota(self.top_k) if self.top_k else Quota(self.at_least, rule.lowest_threshold)
 
 
 class Pipeline:
@@ -74,11 +76,7 @@ class Pipeline:
         network = self.manifest.config.network
         if network is None:
             raise UsageError("This repository only extracts features. Export a checkpoint to get proposals.")
-        if max_window_seconds is None:
-            return network
-        return network.changed(
-            time_axis=dict.fromkeys(("max_window_seconds", "max_segment_seconds"), max_window_seconds)
-        )
+        return network.changed(time_axis={"max_segment_seconds": max_window_seconds}) if max_window_seconds else network
 
     def _check_length(self, path: Path, seconds: float, network: NetworkConfig) -> None:
         """On a rescaled axis, the steps grow with the video until no action fills one."""
@@ -97,14 +95,18 @@ class Pipeline:
         with self.runner.timings.measure("post-processing", is_excluded=True):
             return self.runner.run("proposals", inputs, [tensor.name for tensor in stage.outputs])
 
+    def available(self, outputs: Iterable[str]) -> list[str]:
+        """Those that this model gives for a snippet."""
+        return [name for name in outputs if name in self._snippet_outputs]
+
     def _snippets(
-        self, video: VideoReader, wanted: Sequence[str], progress: Progress | None
+        self, video: VideoReader, wanted: Sequence[str], kept: Callable[[Arrays], Arrays], progress: Progress | None
     ) -> tuple[Arrays, Timeline]:
         sampler, rate = SnippetSampler(self.extractor), self.extractor.sampling.snippets_per_second
-        parts: dict[str, list[np.ndarray]] = {name: [] for name in wanted if name in self._snippet_outputs}
-        count = 0
-        for chunk in stream_snippets(self.runner, sampler.groups(video.frames(sampler.is_wanted)), list(parts)):
-            for name, array in stored_precision(chunk).items():
+        parts: dict[str, list[np.ndarray]] = defaultdict(list)
+        count, groups = 0, sampler.groups(video.frames(sampler.is_wanted))
+        for chunk in stream_snippets(self.runner, groups, self.available(wanted)):
+            for name, array in kept(stored_precision(chunk)).items():
                 parts[name].append(array)
             count += len(array)
             if progress:
@@ -116,47 +118,60 @@ class Pipeline:
             )
         return streams, Timeline(count, rate, video.duration_seconds)
 
-    def _result(self, path: Path, streams: Arrays, timeline: Timeline, request: Request, labels: Labels) -> Findings:
-        network, embeddings = self.network(request.max_window_seconds), streams.get("embedding")
-        self._check_length(path, timeline.duration_seconds, network)
-        rule = labels.event_rule(network, request.strictness)
+    def _listed(
+        self,
+        path: Path,
+        timeline: Timeline,
+        found: Candidates,
+        footage: Footage | None,
+        request: Request,
+        labels: Labels,
+    ) -> Findings:
+        rule = labels.event_rule(self.network(), request.strictness)
+        quota = request.quota(rule)
         with self.runner.timings.measure("post-processing"):
-            quota, weigh = request.quota(rule), labels.weigher(embeddings, timeline)
-            found, curves = propose(self.boundary, streams["feature"], timeline, network, quota, weigh)
-            proposals = labels.proposals(found, embeddings, timeline)
-        if labels.is_query and proposals and request.strictness.min_score is None:
-            rule = EventRule(_QUERY_BAR * proposals[0].score)
-        agents = None
-        if "attention" in streams:
-            agents = Agents(
-                timeline.snippets_per_second,
-                streams["agent_boxes"],
-                streams["attention"],
-                self.extractor.group_snippets,
-            )
+            proposals = labels.proposals(found, footage, quota, request.max_window_seconds)
         result = Findings(
             path,
             timeline.duration_seconds,
             proposals,
             rule.threshold,
             self.manifest.fingerprint,
-            curves=curves,
-            agents=agents,
             class_thresholds=rule.class_thresholds,
             classes_may_overlap=rule.classes_may_overlap,
         )
         is_listed = listed_rows(result.event_marks(), quota.count)
         return replace(result, proposals=list(itertools.compress(proposals, is_listed)))
 
+    def _result(self, path: Path, streams: Arrays, timeline: Timeline, request: Request, labels: Labels) -> Findings:
+        network = self.network(request.max_window_seconds)
+        self._check_length(path, timeline.duration_seconds, network)
+        quota = labels.head_quota(request.quota(labels.event_rule(network, request.strictness)))
+        with self.runner.timings.measure("post-processing"):
+            found, curves = propose(self.boundary, streams["feature"], timeline, network, quota)
+        footage, agents = Footage(streams, timeline, self.extractor) if labels.streams else None, None
+        if "attention" in streams:
+            rate, group = timeline.snippets_per_second, self.extractor.group_snippets
+            agents = Agents(rate, streams["agent_boxes"], streams["attention"], group)
+        return replace(self._listed(path, timeline, found, footage, request, labels), curves=curves, agents=agents)
+
+    def _searched(self, path: Path, request: Request, labels: Labels) -> Findings:
+        if not isinstance(labels, SteeringWords):
+            raise UsageError(f"{path} holds features. Give a --query to search them, or use `abn-train predict`.")
+        footage, found, header = read_for_words(path, labels.streams, self.extractor, request.max_window_seconds)
+        result = self._listed(path, footage.timeline, found, footage, request, labels)
+        return replace(result, damage=header.damage, frames_per_second=header.frames_per_second)
+
     def infer(self, path: Path, request: Request, progress: Progress | None = None) -> Findings:
+        """`path` is a video or, given words, a file from `extract`."""
         network, labels = self.network(request.max_window_seconds), self.labeller.choose(request.labels, request.query)
         labels.event_rule(network, request.strictness)  # what cannot be had fails before the video is read
-        wanted = ["feature", "agent_boxes", "attention"]
-        if labels.embeddings is not None:
-            wanted.append("embedding")
+        if is_extracted(path):
+            return self._searched(path, request, labels)
+        wanted = ["feature", "agent_boxes", "attention", *labels.streams]
         with open_video(path, request.frames_per_second) as video:
             self._check_length(path, video.stated_seconds or 0, network)
-            streams, timeline = self._snippets(video, wanted, progress)
+            streams, timeline = self._snippets(video, wanted, word_streams, progress)
         result = self._result(path, streams, timeline, request, labels)
         return replace(result, damage=video.damage, frames_per_second=video.frames_per_second)
 
@@ -180,8 +195,13 @@ class Pipeline:
     def extract(
         self, path: Path, progress: Progress | None = None, frames_per_second: float | None = None
     ) -> tuple[Arrays, FeatureHeader]:
+        is_searchable = "text" in self.manifest.stages
+        wanted = [*_STORED_STREAMS, "feature"] if is_searchable else _STORED_STREAMS
         with open_video(path, frames_per_second) as video:
-            streams, timeline = self._snippets(video, _STORED_STREAMS, progress)
+            streams, timeline = self._snippets(video, wanted, dict, progress)
+        if is_searchable:  # so that a search runs no head
+            found, _ = propose(self.boundary, streams.pop("feature"), timeline, self.network(), WIDE_QUOTA)
+            streams[PROPOSALS_KEY] = np.column_stack([found.segments, found.scores])
         header = FeatureHeader(
             extractor=self.extractor,
             duration_seconds=timeline.duration_seconds,

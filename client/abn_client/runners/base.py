@@ -81,6 +81,10 @@ class Runner(ABC):
     def asset(self, name: str) -> bytes:
         """One of the repository's `ASSET_FILES`."""
 
+    def is_superseded(self) -> bool:
+        """Whether new work should go to another model."""
+        return False
+
     def _check_fingerprints(self, outputs: Arrays, origin: str) -> None:
         words = fingerprint_words(self.manifest.fingerprint)
         if not all((array == words).all() for name, array in outputs.items() if name.endswith(FINGERPRINT_SUFFIX)):

@@ -48,6 +48,7 @@ def _is_abandoned(region_name: str) -> bool:
 class Connection(ABC):
     _library: Any
     _client: Any
+    pin = ""  # the fingerprint in the names of the models to call, if the server has such names
 
     def __init__(self, endpoint: Endpoint, options: ConnectionOptions) -> None:
         self._endpoint, self._options = endpoint, options

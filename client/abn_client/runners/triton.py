@@ -22,14 +22,16 @@ _REQUESTS_PER_SERVER = 3
 _REST_SECONDS = 15.0  # a failed server is asked last for this long
 _BUSY_SECONDS = 300.0
 _FIRST_BACK_OFF_SECONDS, _LAST_BACK_OFF_SECONDS = 0.1, 2.0
+_FRESH_SECONDS = 0.25  # for which an answer about the active model holds
+_MANIFEST_REQUEST = {"request": np.zeros(1, np.uint8)}
 
 T = TypeVar("T")
 
 
-def fetch_assets(connection: Connection, origin: Endpoint, *names: str) -> tuple[Manifest, Arrays]:
-    request = {"request": np.zeros(1, np.uint8)}
+def fetch_assets(connection: Connection, origin: Endpoint, *names: str, pin: str = "") -> tuple[Manifest, Arrays]:
+    """Of the active model, or of the one with the fingerprint `pin`."""
     seconds = CONTROL_SECONDS * (8 if names else 1)
-    assets = connection.infer(served_name("manifest"), request, ["manifest", *names], seconds)
+    assets = connection.infer(served_name("manifest", pin), _MANIFEST_REQUEST, ["manifest", *names], seconds)
     return Manifest.parse(json.loads(assets["manifest"].tobytes()), f"The model at {origin}"), assets
 
 
@@ -87,14 +89,14 @@ class TritonRunner(Runner):
             self.batch_groups = self.manifest.cpu_batch_groups  # a busy server merges requests into larger batches
         self._local, self._turns = threading.local(), itertools.count()
         self._failed_at: dict[Endpoint, float] = {}
-        self._has_met_overload = False
+        self._has_met_overload, self._checked_at = False, time.monotonic()
         super().__init__(_REQUESTS_PER_SERVER * len(self.endpoints))
 
     def _connections(self) -> dict[Endpoint, Connection]:
         return self._local.__dict__.setdefault("connections", {})
 
     def _assets(self, connection: Connection, endpoint: Endpoint, *names: str) -> Arrays:
-        manifest, assets = fetch_assets(connection, endpoint, *names)
+        manifest, assets = fetch_assets(connection, endpoint, *names, pin=connection.pin)
         if manifest.fingerprint != self.manifest.fingerprint:
             raise ModelChangedError(f"{endpoint} has model {manifest.fingerprint}, not {self.manifest.fingerprint}.")
         return assets
@@ -103,8 +105,10 @@ class TritonRunner(Runner):
         connections = self._connections()
         try:
             if endpoint not in connections:
-                connections[endpoint] = connect(endpoint, self.options)
-                self._assets(connections[endpoint], endpoint)
+                connection = connections[endpoint] = connect(endpoint, self.options)
+                if connection.control("is_model_ready", served_name("manifest", self.manifest.fingerprint)):
+                    connection.pin = self.manifest.fingerprint
+                self._assets(connection, endpoint)
             return call(connections[endpoint], endpoint)
         except (CallFailedError, ModelChangedError) as error:
             if endpoint in connections and not isinstance(error, ServerBusyError):
@@ -151,12 +155,35 @@ class TritonRunner(Runner):
                 raise _failure(failures)
             back_off_seconds = min(2 * back_off_seconds, _LAST_BACK_OFF_SECONDS)
 
+    def _is_active_anywhere(self) -> bool:
+        """True too when no server answers. One that has just failed is not waited for."""
+        answers = []
+        for endpoint in self.endpoints:
+            if time.monotonic() - self._failed_at.get(endpoint, -np.inf) >= _REST_SECONDS:
+                try:
+                    answers.append(self._attempt(endpoint, fetch_assets)[0].fingerprint == self.manifest.fingerprint)
+                except ModelChangedError:
+                    answers.append(False)
+                except CallFailedError as error:
+                    self._note_failure(endpoint, error)
+        return any(answers) or not answers
+
+    def is_superseded(self) -> bool:
+        if time.monotonic() - self._checked_at < _FRESH_SECONDS:
+            return False
+        is_active = self.run("manifest", _MANIFEST_REQUEST, ["is_active"])["is_active"][0]  # workers hold connections
+        self._checked_at = time.monotonic() if is_active else -np.inf
+        return not is_active
+
     def _execute(self, route: str, inputs: Arrays, outputs: Sequence[str]) -> Arrays:
+        if route == "manifest":
+            return {"is_active": np.array([self._is_active_anywhere()])}
         wanted = [*outputs, *(stage.fingerprint.name for stage in self.manifest.route(route))]
 
         def call(connection: Connection, endpoint: Endpoint) -> Arrays:
             with self.timings.measure(f"{route} requests"):
-                answer = connection.infer(served_name(route), inputs, wanted, self.options.timeout_seconds)
+                model = served_name(route, connection.pin)
+                answer = connection.infer(model, inputs, wanted, self.options.timeout_seconds)
             self._check_fingerprints(answer, str(endpoint))
             return {name: answer[name] for name in outputs}
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from abn_client.video.frame_folders import folders_of_frames
 from abn_core.errors import OutputError, UsageError, VideoError
-from abn_core.formats.features import FeatureOrder, FeatureSource, find_features
+from abn_core.formats.features import FeatureOrder, FeatureSource, find_features, is_extracted
 from abn_core.formats.video_names import VIDEO_SUFFIXES
 from abn_core.support.cache_folder import tree_stamp
 from abn_core.support.console import log
@@ -80,6 +80,9 @@ def _videos_in(folder: Path, is_skipped: Callable[[Path], bool], frames_per_seco
             others.append(path)
         elif not is_skipped(path):
             videos.append(path)
+    if not videos and (extracted := [path for path in others if is_extracted(path)]):
+        log.info("Found the features of %d videos in %s.", len(extracted), folder)
+        return extracted
     # Beside videos, numbered pictures are more likely thumbnails than frames.
     if not videos and (videos := folders_of_frames(others)):
         if not frames_per_second:

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +19,7 @@ from abn_client.video.reader import VideoReader, open_video
 from abn_client.video.snippets import Group, SnippetSampler
 from abn_core.config import ExtractorConfig
 from abn_core.errors import AbnError, UsageError, VideoError
+from abn_core.stages import frame_shapes
 from abn_core.support.console import log
 
 _SCHEMES = ("http", "https", "rtsp", "rtsps")
@@ -81,10 +82,19 @@ class LiveSource:
             host = re.split("[/?#]", location.partition("://")[2].rpartition("@")[2])[0]
             self.name = f"{parts.scheme}://{host}"
         self._rate = extractor.sampling.snippets_per_second
-        self._capacity = max(2, math.ceil(options.max_lag_seconds * self._rate / extractor.group_snippets))
+        self.group_seconds = extractor.group_snippets / self._rate
+        self._capacity = max(2, math.ceil(options.max_lag_seconds / self.group_seconds))
         self._events: deque[Event | Exception | None] = deque()
         self._changed, self._stopping = threading.Condition(), threading.Event()
         self._seconds, self._last_frame_at = 0.0, time.monotonic()
+
+    def suits(self, extractor: ExtractorConfig) -> bool:
+        """Whether its groups hold the frames that this extractor takes."""
+        ours = self._extractor
+        return (ours.sampling, frame_shapes(ours)) == (extractor.sampling, frame_shapes(extractor))
+
+    def is_waiting(self) -> bool:
+        return not self._events
 
     @contextmanager
     def _opened(self) -> Iterator[VideoReader]:
@@ -103,7 +113,8 @@ class LiveSource:
             else:
                 yield stack.enter_context(open_video(path, self._options.frames_per_second))
                 return
-            yield VideoReader(stack.enter_context(container), self.name, None, self._options.frames_per_second)
+            rate = self._options.frames_per_second
+            yield VideoReader(stack.enter_context(container), self.name, frames_per_second=rate, is_prompt=True)
 
     def _put(self, event: Event | Exception | None) -> None:
         with self._changed:
@@ -167,7 +178,12 @@ class LiveSource:
         except Exception as error:
             self._put(error)
 
-    def events(self) -> Iterator[Event]:
+    def stop(self) -> None:
+        """From any thread. `events` then fails, at once even if the source has stalled."""
+        self._stopping.set()
+        self._put(VideoError(f"{self.name} was stopped."))
+
+    def events(self) -> Generator[Event, None, None]:
         threading.Thread(target=self._work, daemon=True).start()
         try:
             while True:
@@ -181,6 +197,4 @@ class LiveSource:
                     return
                 yield event
         finally:
-            self._stopping.set()
-            with self._changed:
-                self._changed.notify_all()
+            self.stop()

@@ -57,11 +57,15 @@ class VideoReader:
         file: BinaryIO | None = None,
         frames_per_second: float | None = None,
         stills: Collection[int] = (),
+        is_prompt: bool = False,
     ) -> None:
-        """`frames_per_second` applies to a bare stream, which has no timestamps."""
-        self.container, self.name, self._file = container, name, file
+        """`frames_per_second` applies to a bare stream, which has no timestamps.
+
+        A reader that `is_prompt` holds no frames back, where others do to skip some or to decode several at once.
+        """
+        self.container, self.name, self._file, self._is_prompt = container, name, file, is_prompt
         self.stream = video_stream(container, name, stills)
-        self.stream.thread_type = "AUTO"
+        self.stream.thread_type = "SLICE" if is_prompt else "AUTO"
         self.stream.codec_context.options = {"err_detect": "crccheck"} | size_limit()
         self.origin_seconds = (container.start_time or 0) / av.time_base
         self.stated_seconds = container.duration / av.time_base if container.duration else None
@@ -114,7 +118,8 @@ class VideoReader:
     def _packets_with_need(self, is_wanted: SpanFilter | None) -> Iterator[tuple[av.Packet, bool]]:
         """Looks ahead to learn how long each packet's frame stays on screen, and so whether anyone sees it."""
         has_times = not (self._is_timed_by_order or self.is_bare)
-        if is_wanted is None or not has_times or self.stream.codec_context.name not in _SKIPPING_CODECS:
+        can_skip = has_times and self.stream.codec_context.name in _SKIPPING_CODECS
+        if is_wanted is None or self._is_prompt or not can_skip:
             yield from ((packet, True) for packet in self._packets())
             return
         waiting: deque[av.Packet] = deque()

@@ -58,7 +58,6 @@ def describe(config: ModelConfig, stages: dict[str, Stage], options: ExportOptio
     # The same in every precision, as features that differ only by rounding need not be extracted again.
     extractor_fingerprint = digest(*frozen, settings, "fp32", repr(profile.still_threshold))
     trained = [_weights_digest(stage) for name, stage in stages.items() if name not in ("detector", "backbone")]
-    has_own_classes = bool(config.network and config.network.classes)
     return Manifest(
         fingerprint=digest(extractor_fingerprint, *trained, config.model_dump_json(), precision, __version__),
         extractor_fingerprint=extractor_fingerprint,
@@ -67,7 +66,8 @@ def describe(config: ModelConfig, stages: dict[str, Stage], options: ExportOptio
         precision=precision,
         tensorrt=options.trt is not None,
         still_threshold=profile.still_threshold,
-        default_labels=_kinetics_labels() if "text" in stages and not has_own_classes else (),
+        default_labels=_kinetics_labels() if "text" in stages else (),
+        judges_words="text" in stages,
         split=split and split.without_names(),
     )
 
@@ -76,7 +76,7 @@ def _write_text_assets(encoder: TextEncoder, repository: Repository) -> Arrays:
     """Returns sample input for the text stage."""
     repository.asset("tokenizer").write_bytes(encoder.tokenizer_json)
     if labels := repository.manifest.default_labels:
-        np.save(repository.asset("label_embeddings"), encoder.embed(labels, as_labels=True).numpy())
+        np.save(repository.asset("label_embeddings"), encoder.embed(labels).numpy())
     return {"token_ids": tokenize(encoder.tokenizer_json, ["a person falls", "sit"])}
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from abn_core.errors import AbnError, OutputError, name_some
 from abn_core.formats.checkpoint import is_checkpoint
-from abn_core.formats.repository import ASSET_FILES, MODEL_NAMES, Manifest, Repository, served_name
+from abn_core.formats.repository import ACTIVE_FILE, ASSET_FILES, MODEL_NAMES, Manifest, Repository, served_name
 from abn_core.support.atomic import link_tree, write_text
 from abn_core.support.digests import digest
 from abn_export.triton.configs import MODEL_CONFIG_FILE, copy_backend_model, model_configs
@@ -26,19 +26,19 @@ def check_only_ours(output: Path) -> None:
             raise OutputError(f"{folder} is in the way, and abn-export did not write it. Move it.")
         for entry in folder.iterdir():
             is_stored = is_exported and (entry.name.isdecimal() or entry == output / _RETIRED)
-            if not (is_stored or entry.name in (MODEL_CONFIG_FILE, ".DS_Store")):
+            if not (is_stored or entry.name in (MODEL_CONFIG_FILE, ACTIVE_FILE, ".DS_Store")):
                 raise OutputError(f"{entry} is in the way, and abn-export did not write it. Move it.")
 
 
 def _link_models(source: Path, target: Path, left_out: str) -> None:
     for name in OUR_FOLDERS:
         if (source / name).is_dir():
-            link_tree(source / name, target / name, skip=lambda entry: entry in (left_out, _RETIRED.name))
+            link_tree(source / name, target / name, skip=lambda entry: entry in (left_out, _RETIRED.name, ACTIVE_FILE))
 
 
 def _newest_manifest(output: Path) -> Manifest | None:
     try:
-        return Repository.open(output, is_checked=False).manifest
+        return Repository.open(output, max(Repository.versions(output), default=None), is_checked=False).manifest
     except AbnError:  # there is none, or it is damaged, or from a later release
         return None
 

@@ -139,6 +139,17 @@ def model_configs(manifest: Manifest) -> dict[str, Any]:
     return {config.name: config for config in configs}
 
 
+def alias_config(name: str, target: Any) -> Any:
+    """An ensemble that only passes requests on to the model with the config `target`."""
+    inputs, outputs = (
+        [{"name": each.name, "data_type": each.data_type, "dims": each.dims} for each in tensors]
+        for tensors in ([each for each in target.input if not each.optional], target.output)
+    )
+    step = _step(name, {each["name"]: each["name"] for each in inputs}, (each["name"] for each in outputs))
+    step["model_name"] = target.name
+    return _ensemble(name, [step], input=inputs, output=outputs, max_batch_size=target.max_batch_size)
+
+
 def copy_backend_model(name: str, folder: Path) -> None:
     shutil.copyfile(_BACKEND_MODELS / f"{name}.py", folder / "model.py")
     shutil.copyfile(_BACKEND_MODELS / "abn_bridge.py", folder / "abn_bridge.py")

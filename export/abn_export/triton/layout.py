@@ -1,5 +1,6 @@
-"""Lays out what one Triton process loads: links to a repository's files, with configs for the backends at hand."""
+"""Lays out one version for Triton: under names of its own, with configs for the backends at hand."""
 
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +64,26 @@ def _run_in_turn(config: Any, detector: StageSpec, backbone: StageSpec) -> None:
             step.input_map[signal.name] = signal.name
 
 
+def pinned(name: str, manifest: Manifest) -> str:
+    return served_name(name.removeprefix(served_name("")), manifest.fingerprint)
+
+
+def _pin_names(config: Any, manifest: Manifest) -> None:
+    config.name = pinned(config.name, manifest)
+    for step in config.ensemble_scheduling.step:
+        step.model_name = pinned(step.model_name, manifest)
+
+
+def _copy_files(source: Path, target: Path, with_graph: bool) -> None:
+    """Not links: an export replaces the repository's folder, and Triton would then load everything again."""
+    target.mkdir(parents=True)
+    (target / "__pycache__").touch()  # blocks the Python backend's bytecode, which would count as a change too
+    for file in source.glob("*"):
+        is_heavy = file.suffix in (".onnx", ".plan", ".engine")
+        if file.is_file() and (not is_heavy or (with_graph and file.suffix == ".onnx")):
+            shutil.copyfile(file, target / file.name)
+
+
 def lay_out(repository: Repository, backends: Path, folder: Path) -> str:
     """Returns a sentence that says how the stages run. Users' configs are kept, but for what a backend needs."""
     manifest = repository.manifest
@@ -73,14 +94,12 @@ def lay_out(repository: Repository, backends: Path, folder: Path) -> str:
     parallel = _parallel_stages(manifest)
     stages = {served_name(name): spec for name, spec in manifest.stages.items()}
     for name, untuned in model_configs(manifest).items():
-        source, target = (root / name / str(repository.version) for root in (repository.root.resolve(), folder))
-        config, stage = read_model_config(source.parent / MODEL_CONFIG_FILE), stages.get(name)
-        target.mkdir(parents=True)
-        for file in source.glob("*"):
-            if file.is_file() and file.name != PLAN_FILE:
-                (target / file.name).symlink_to(file)
+        source, stage = repository.root / name / str(repository.version), stages.get(name)
+        target = folder / pinned(name, manifest) / str(repository.version)
+        config = read_model_config(source.parent / MODEL_CONFIG_FILE)
+        _copy_files(source, target, with_graph=is_native and not native_plans)
         if stage and native_plans:
-            (target / PLAN_FILE).symlink_to((native_plans.folder(stage.name) / PLAN_FILE).resolve())
+            shutil.copyfile(native_plans.folder(stage.name) / PLAN_FILE, target / PLAN_FILE)
             if not config.instance_group:
                 config.instance_group.add(**ON_FIRST_GPU)
         elif stage and is_native:
@@ -94,6 +113,7 @@ def lay_out(repository: Repository, backends: Path, folder: Path) -> str:
             _run_in_turn(config, *parallel)
         elif stage in parallel and config.HasField("dynamic_batching"):  # a native graph takes no extra input
             config.dynamic_batching.default_queue_policy.max_queue_size = 0
+        _pin_names(config, manifest)
         (target.parent / MODEL_CONFIG_FILE).write_text(config_text(config), encoding="utf-8")
     if is_native:
         situation = f"Triton runs the stages through its {'TensorRT' if plans else 'ONNX Runtime'} backend."

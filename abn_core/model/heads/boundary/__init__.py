@@ -11,7 +11,7 @@ from abn_core.model.heads.boundary.decoding import decode_window
 from abn_core.model.heads.boundary.settings import BoundaryConfig
 from abn_core.model.heads.boundary.targets import window_labels
 from abn_core.proposals.candidates import Candidates
-from abn_core.proposals.pools import Pool, Weigher
+from abn_core.proposals.pools import Pool
 from abn_core.proposals.suppression import Quota
 from abn_core.proposals.windows import Window
 from abn_core.stages import Arrays, Shapes
@@ -83,10 +83,10 @@ class _BoundaryHead(Head):
     def candidates(self, maps: Arrays, window: Window, duration_seconds: float) -> Candidates:
         return decode_window(maps, window, duration_seconds, self.network.decoding)
 
-    def new_pool(self, quota: Quota, weigh: Weigher | None = None) -> Pool:
+    def new_pool(self, quota: Quota) -> Pool:
         if self.uses_coverage:
-            return CoveragePool(self.network.decoding, self.settings.max_duration_steps, quota, weigh)
-        return super().new_pool(quota, weigh)
+            return CoveragePool(self.network.decoding, self.settings.max_duration_steps, quota)
+        return super().new_pool(quota)
 
     @classmethod
     def sized(cls, lengths: Lengths) -> dict[str, Any]:

@@ -13,7 +13,6 @@ import numpy as np
 
 from abn_core.config import Decoding
 from abn_core.proposals.candidates import Candidates
-from abn_core.proposals.pools import Weigher
 from abn_core.proposals.segments import recall_credit, temporal_iou
 from abn_core.proposals.suppression import Quota
 from abn_core.proposals.windows import Window
@@ -40,11 +39,10 @@ class _Belief:
 class _Gains:
     """What each of a window's cells would add. Made only for windows that come near the top."""
 
-    def __init__(self, belief: _Belief, durations: int, weigh: Weigher | None) -> None:
+    def __init__(self, belief: _Belief, durations: int) -> None:
         self._belief, (self._cells, self._credits) = belief, _grid(belief.window.steps, durations)
         self._segments, is_inside, is_owned = belief.window.place(self._cells, belief.duration_seconds)
         self._chances, self._owned = belief.chances * is_inside, np.flatnonzero(is_owned)
-        self._weights = weigh(self._segments[self._owned]) if weigh and len(self._owned) else 1.0
         self._earned = np.zeros(len(self._cells), np.float32)
 
     def discount(self, proposals: list[np.ndarray]) -> None:
@@ -59,7 +57,7 @@ class _Gains:
         added -= self._earned
         # Not `@`: the BLAS threads would go on spinning on the cores that the network needs next.
         gains = np.einsum("pc,c->p", np.maximum(added, 0, out=added), self._chances)
-        scores = -np.expm1(-gains.astype(np.float64)) * self._weights  # from an expected count to the chance of any
+        scores = -np.expm1(-gains.astype(np.float64))  # from an expected count to the chance of any
         return float(scores.max()), int(self._owned[scores.argmax()])
 
     def take(self, cell: int, score: float) -> Candidates:
@@ -69,15 +67,15 @@ class _Gains:
 
 
 class CoveragePool:
-    def __init__(self, decoding: Decoding, durations: int, quota: Quota, weigh: Weigher | None = None) -> None:
-        self._power, self._durations, self._quota, self._weigh = decoding.density_power, durations, quota, weigh
+    def __init__(self, decoding: Decoding, durations: int, quota: Quota) -> None:
+        self._power, self._durations, self._quota = decoding.density_power, durations, quota
         self._beliefs: list[tuple[tuple[float, int], _Belief]] = []  # each with its best score and cell
 
     def add(self, maps: Arrays, window: Window, duration_seconds: float) -> None:
         first, last = _grid(window.steps, self._durations)[0].T
         chances = maps["confidence"][1, last - first - 1, first] ** self._power
         belief = _Belief(window, duration_seconds, chances, maps.get("class_logits"))
-        self._beliefs.append((_Gains(belief, self._durations, self._weigh).best(), belief))
+        self._beliefs.append((_Gains(belief, self._durations).best(), belief))
 
     def forget_before(self, seconds: float) -> None:
         self._beliefs = [(best, each) for best, each in self._beliefs if each.window.owned_seconds[1] >= seconds]
@@ -88,16 +86,15 @@ class CoveragePool:
         spans = np.reshape([(each.window.start_seconds, each.window.end_seconds) for _, each in self._beliefs], (-1, 2))
         opened: dict[int, _Gains] = {}
         unseen: dict[int, list[np.ndarray]] = defaultdict(list)
-        found, scores = list[Candidates](), list[float]()
+        found: list[Candidates] = []
         while queue:
             loss, index, cell = queue[0]
-            if -loss < (_MIN_SCORE if found else 0) or not self._quota.wants(-loss, scores):
+            if -loss < (_MIN_SCORE if found else 0) or not self._quota.wants(-loss, len(found)):
                 break
             if index not in opened:
-                opened[index] = _Gains(self._beliefs[index][1], self._durations, self._weigh)
+                opened[index] = _Gains(self._beliefs[index][1], self._durations)
             if index not in unseen:
                 found.append(opened[index].take(cell, -loss))
-                scores.append(-loss)
                 start, end = segment = found[-1].segments[0]
                 for overlapping in np.flatnonzero((spans[:, 0] < end) & (start < spans[:, 1])).tolist():
                     unseen[overlapping].append(segment)

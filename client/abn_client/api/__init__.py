@@ -1,0 +1,1 @@
+"""`abn-client api`: the pipeline behind HTTP."""
