@@ -1,13 +1,19 @@
 """Fits a model's chances and thresholds to what it predicted for videos that it had not trained on."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from abn_core.calibration import LOG_ODDS_LIMIT, Calibration, ClassCalibration, OperatingPoint, log_odds
 from abn_core.evaluation.matching import Matches, match
 from abn_core.evaluation.metrics import ByVideo, Truths, class_counts
+from abn_core.formats.checkpoint import CONFIG_FILE, read_config
 from abn_core.proposals.events import EventRule
+from abn_core.support.atomic import write_text
+from abn_core.support.console import log
+from abn_core.training.corpus import Video
 
 _ROWS_PER_SEGMENT = 4  # the curve is fitted to the best rows: those far below any threshold would outnumber them
 _MIN_SLOPE = 0.25
@@ -45,7 +51,9 @@ def _measured(events: Matches, segments: int, hours: float) -> ClassCalibration:
         return ClassCalibration(threshold=0.5, points=())
     hits, false_alarms = events.is_right.cumsum(), (~events.is_right).cumsum()
     cuts = (events.scores + np.append(events.scores[1:], 0)) / 2  # each keeps one more event
-    best = int((2 * hits / (hits + false_alarms + segments)).argmax())
+    f1_scores = 2 * hits / (hits + false_alarms + segments)
+    # Any event whose chance passes half the best F1 adds to it, so a higher best cut is the luck of a small sample.
+    threshold = min(cuts[f1_scores.argmax()], f1_scores.max() / 2)
     # Only a cut just below a right event can be the best for some recall or rate.
     worthwhile = np.flatnonzero(events.is_right)
     by_recall = worthwhile[np.linspace(0, len(worthwhile) - 1, _POINTS).round().astype(int)]
@@ -59,7 +67,7 @@ def _measured(events: Matches, segments: int, hours: float) -> ClassCalibration:
         )
         for at in np.union1d(by_recall, fewest_false)
     ]
-    return ClassCalibration(threshold=float(f"{cuts[best]:.6g}"), points=tuple(points))
+    return ClassCalibration(threshold=float(f"{threshold:.6g}"), points=tuple(points))
 
 
 def calibrate(truths: Truths, predictions: ByVideo, hours: float, classes_may_overlap: bool) -> Calibration:
@@ -78,3 +86,13 @@ def calibrate(truths: Truths, predictions: ByVideo, hours: float, classes_may_ov
         threshold = trust * own.threshold + (1 - trust) * overall.threshold
         classes[label] = own.model_copy(update={"threshold": float(f"{threshold:.6g}")})
     return calibration.model_copy(update={"overall": overall, "classes": classes})
+
+
+def store_calibration(checkpoint: Path, held_out: Sequence[Video], predictions: ByVideo) -> None:
+    config, truths = read_config(checkpoint), {video.name: video.truth for video in held_out}
+    assert config.network
+    hours = sum(video.timeline.duration_seconds for video in held_out) / 3600
+    calibration = calibrate(truths, predictions, hours, config.network.head.scores_each_class)
+    config = config.changed(network={"calibration": calibration.model_dump()})
+    write_text(checkpoint / CONFIG_FILE, config.model_dump_json(indent=1) + "\n")
+    log.info("Calibrated on %d segments in %d held-out videos.", calibration.segments, len(held_out))

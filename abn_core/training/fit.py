@@ -12,16 +12,15 @@ import numpy as np
 import torch
 
 from abn_core.config import ExtractorConfig, ModelConfig, NetworkConfig
-from abn_core.formats.checkpoint import CONFIG_FILE, is_checkpoint, read_config, read_split
+from abn_core.formats.checkpoint import is_checkpoint, read_config, read_split
 from abn_core.formats.features import check_extractor
 from abn_core.model.extractors.text import embed_vocabulary
 from abn_core.model.network import Network, load_network
 from abn_core.presets import Recipe, TrainingConfig, load_recipe
-from abn_core.support.atomic import write_text
 from abn_core.support.console import log
 from abn_core.support.digests import digest
 from abn_core.training.batches import SampleMaker, Sampler, video_samples
-from abn_core.training.calibrating import calibrate
+from abn_core.training.calibrating import store_calibration
 from abn_core.training.corpus import (
     FeatureLoader,
     Video,
@@ -104,13 +103,7 @@ def _store_calibration(job: Job, loader: FeatureLoader, validation: list[Video],
     if not held:
         log.warning("One annotated video leaves none to hold out, so scores are not calibrated. Annotate another.")
         return
-    truths = {video.name: video.truth for video in held}
-    hours = sum(video.timeline.duration_seconds for video in held) / 3600
-    head = job.network.config.head
-    calibration = calibrate(truths, predictions | (folds.predictions if folds else {}), hours, head.scores_each_class)
-    config = job.config.changed(network={"calibration": calibration.model_dump()})
-    write_text(job.output / CONFIG_FILE, config.model_dump_json(indent=1) + "\n")
-    log.info("Calibrated on %d segments in %d held-out videos.", calibration.segments, len(held))
+    store_calibration(job.output, held, predictions | (folds.predictions if folds else {}))
     shutil.rmtree(job.output / FOLDS_FOLDER, ignore_errors=True)
 
 

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from abn_core.config import Decoding, ExtractorConfig
+from abn_core.config import Decoding, ExtractorConfig, NetworkConfig
 from abn_core.motion_channels import MOTION_CHANNELS
 from abn_core.proposals.candidates import Candidates
 from abn_core.proposals.suppression import Quota, suppress
@@ -18,7 +18,6 @@ from abn_core.words.looks import Looks, segment_embeddings, shares
 from abn_core.words.movements import MOVEMENTS, Movements, movement_of, movement_windows
 
 EVENT_SCORE = 0.4
-WIDE_QUOTA = Quota(100, min_score=0.05)  # of the head's proposals, as words may lift one that it doubts
 LONGEST_SECONDS = 300.0
 MOVEMENT_STREAMS = ("environment", "agent_scores")
 
@@ -39,6 +38,11 @@ Kinds = dict[str, np.ndarray]  # the words that each movement judges, and under 
 def as_phrase(word: str) -> str:
     """`BasketballDunk` and `sit_down`, as people would say them."""
     return re.sub(r"(?<=[a-z])(?=[A-Z][a-z])|_", " ", word).lower()
+
+
+def wide_search(network: NetworkConfig) -> tuple[NetworkConfig, Quota]:
+    """What words need of the head: its own scores, and also proposals that it doubts, as they may lift one."""
+    return network.model_copy(update={"calibration": None}), Quota(100, min_score=0.05)
 
 
 def word_streams(streams: Arrays) -> Arrays:
@@ -146,7 +150,7 @@ class Steering:
             yield self._named(footage, segments[block], weights[block], kinds)
 
     def steer(self, proposed: Candidates, footage: Footage, quota: Quota, longest_seconds: float) -> Candidates:
-        """Best first, with each one's word as its class. `proposed` are the head's, by `WIDE_QUOTA`."""
+        """Best first, with each one's word as its class. `proposed` are the head's, from a `wide_search`."""
         kinds = self._kinds(footage)
         runs = self._runs(footage, kinds[""], longest_seconds) if "" in kinds else np.zeros((0, 2))
         segments = np.concatenate([proposed.segments, runs])

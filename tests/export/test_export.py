@@ -12,7 +12,7 @@ from abn_client import Model
 from abn_core.config import NetworkConfig
 from abn_core.errors import AbnError
 from abn_core.formats.checkpoint import STARTER
-from abn_core.formats.plans import PLAN_FILE, RECORD_FILE, PlanRecord, installed, why_plan_is_unusable
+from abn_core.formats.plans import PLAN_FILE, RECORD_FILE, PlanRecord, installed, usable_plans, why_plan_is_unusable
 from abn_core.formats.repository import Manifest, Repository
 from abn_core.presets import extractor_only
 from abn_core.stages import MeasuredWidths, chain_inputs, declare_stages
@@ -219,3 +219,15 @@ def test_a_plan_from_another_tensorrt_gpu_or_model_is_stale(tmp_path):
         assert reason in why_plan_is_unusable(tmp_path, here)
     (tmp_path / RECORD_FILE).write_text(here.model_dump_json())
     assert why_plan_is_unusable(tmp_path, here) is None
+
+
+def test_plans_in_a_repository_are_used_before_those_in_the_cache(repository, tmp_path, monkeypatch):
+    opened = Repository.open(shutil.copytree(repository, tmp_path / "models"))
+    opened = Repository(opened.root, opened.version, opened.manifest.changed(tensorrt=True))
+    here = PlanRecord(tensorrt_version="11.1", gpu="L4", fingerprint=opened.manifest.fingerprint)
+    monkeypatch.setattr("abn_core.formats.plans.local_plan_record", lambda _: here)
+    for stage in opened.manifest.stages:
+        assert usable_plans(opened) is None
+        (opened.folder(stage) / PLAN_FILE).touch()
+        (opened.folder(stage) / RECORD_FILE).write_text(here.model_dump_json())
+    assert usable_plans(opened) == opened

@@ -74,4 +74,4 @@ def rebuild_fall_recogniser(data: Path, features: Path, output: Path, left_out: 
         raise AbnError(f"{output} exists. Choose another --output.")
     _extract_sets(data, features, "starter", left_out)
     sets, clips = training_sets(data, features, left_out)
-    train_fall_recogniser([*sets, clips], output)
+    train_fall_recogniser([*sets.values(), clips], output)

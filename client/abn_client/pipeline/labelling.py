@@ -22,10 +22,10 @@ from abn_core.words.steering import (
     EVENT_SCORE,
     LONGEST_SECONDS,
     MOVEMENT_STREAMS,
-    WIDE_QUOTA,
     Footage,
     Steering,
     as_phrase,
+    wide_search,
 )
 
 _SEGMENTS_AT_ONCE = 1024
@@ -46,13 +46,13 @@ class Labels:
     def event_rule(self, network: NetworkConfig, wanted: Strictness) -> EventRule:
         return event_rule(network, wanted)
 
-    def head_quota(self, quota: Quota) -> Quota:
-        return quota
+    def asked_of_head(self, network: NetworkConfig, quota: Quota) -> tuple[NetworkConfig, Quota]:
+        return network, quota
 
     def proposals(
         self, found: Candidates, footage: Footage | None, quota: Quota, longest_seconds: float | None
     ) -> list[Proposal]:
-        """Best first. `found` are the head's, by `head_quota`."""
+        """Best first. `found` are the head's, as `asked_of_head`."""
         return self._as_proposals(found, found.class_indices, found.class_scores)
 
     def _as_proposals(self, found: Candidates, indices: np.ndarray, name_shares: np.ndarray) -> list[Proposal]:
@@ -117,8 +117,8 @@ class SteeringWords(Labels):
             raise UsageError("Words were not measured on held-out videos, so have no recall. Give a minimum score.")
         return EventRule(EVENT_SCORE if wanted.min_score is None else wanted.min_score)
 
-    def head_quota(self, quota: Quota) -> Quota:
-        return WIDE_QUOTA
+    def asked_of_head(self, network: NetworkConfig, quota: Quota) -> tuple[NetworkConfig, Quota]:
+        return wide_search(network)
 
     def proposals(
         self, found: Candidates, footage: Footage | None, quota: Quota, longest_seconds: float | None

@@ -61,7 +61,7 @@ class LiveProposer:
         return self._offset_seconds + self._final_until
 
     def _new_pool(self) -> Pool:
-        return open_pool(self._network, self._labels.head_quota(self._quota))
+        return open_pool(*self._labels.asked_of_head(self._network, self._quota))
 
     def _timeline(self, duration_seconds: float | None = None) -> Timeline:
         return Timeline(self._snippets, self._rate, duration_seconds or self._snippets / self._rate)

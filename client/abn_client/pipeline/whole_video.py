@@ -33,7 +33,7 @@ from abn_core.proposals.search import propose
 from abn_core.proposals.suppression import Quota
 from abn_core.proposals.windows import MIN_ACTION_STEPS, Timeline
 from abn_core.stages import Arrays
-from abn_core.words.steering import WIDE_QUOTA, Footage, word_streams
+from abn_core.words.steering import Footage, wide_search, word_streams
 
 Progress = Callable[[float, float | None], None]  # seconds done, and the duration that the file states
 
@@ -146,9 +146,9 @@ class Pipeline:
     def _result(self, path: Path, streams: Arrays, timeline: Timeline, request: Request, labels: Labels) -> Findings:
         network = self.network(request.max_window_seconds)
         self._check_length(path, timeline.duration_seconds, network)
-        quota = labels.head_quota(request.quota(labels.event_rule(network, request.strictness)))
+        quota = request.quota(labels.event_rule(network, request.strictness))
         with self.runner.timings.measure("post-processing"):
-            found, curves = propose(self.boundary, streams["feature"], timeline, network, quota)
+            found, curves = propose(self.boundary, streams["feature"], timeline, *labels.asked_of_head(network, quota))
         footage, agents = Footage(streams, timeline, self.extractor) if labels.streams else None, None
         if "attention" in streams:
             rate, group = timeline.snippets_per_second, self.extractor.group_snippets
@@ -200,7 +200,7 @@ class Pipeline:
         with open_video(path, frames_per_second) as video:
             streams, timeline = self._snippets(video, wanted, dict, progress)
         if is_searchable:  # so that a search runs no head
-            found, _ = propose(self.boundary, streams.pop("feature"), timeline, self.network(), WIDE_QUOTA)
+            found, _ = propose(self.boundary, streams.pop("feature"), timeline, *wide_search(self.network()))
             streams[PROPOSALS_KEY] = np.column_stack([found.segments, found.scores])
         header = FeatureHeader(
             extractor=self.extractor,
