@@ -30,6 +30,7 @@ class TrainingConfig(Settings):
     channel_dropout: float = Field(0.0, ge=0, lt=1, description="Of standardised features, for a whole window")
     rebalance_videos: bool = Field(False, description="Drops videos that are all action, and repeats short actions")
     validation_share: float = Field(0.15, gt=0, lt=1, description="Of the videos, held out if none is for validation")
+    try_pretrained: bool = added(False, description="With few labels, starts from the shipped head if folds favour it")
     seed: int = Field(0, ge=0, description="For the weights and the order of windows")
 
 

@@ -4,7 +4,7 @@ import copy
 import math
 import shutil
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -29,15 +29,17 @@ from abn_core.training.corpus import (
     feature_shape,
     features_digest,
 )
-from abn_core.training.folds import FOLDS_FOLDER, CrossValidation, cross_validate
+from abn_core.training.folds import FOLDS_FOLDER, TIE_POINTS, CrossValidation, cross_validate
 from abn_core.training.joining import JoinedWindows
 from abn_core.training.loop import Job, Trainer, epoch_steps, training_device
 from abn_core.training.predict import held_out_predictions, validation_scores
+from abn_core.training.pretrained import with_pretrained_weights
 from abn_core.training.sizing import check_time_axis, network_config
 from abn_core.training.splitting import FitOptions, split_videos
 
 _AUTO_STEPS, _AUTO_EPOCHS = 3000, (5, 20)
 _STEPS_PER_ROOT_SEGMENT, _JOINED_EPOCHS = 38, 10
+_FEW_SEGMENTS = 100
 _CALIBRATING_SEGMENTS = 20  # with fewer in the validation videos, folds of the training videos add theirs
 
 
@@ -112,26 +114,49 @@ def _is_calibrated(checkpoint: Path) -> bool:
     return bool(network and network.calibration)
 
 
-def _train_for_events(
-    job: Job,
-    loader: FeatureLoader,
-    sampler: Sampler,
-    videos: list[Video],
-    validation: list[Video],
-    device: torch.device,
-) -> None:
-    untrained = replace(job, network=copy.deepcopy(job.network))  # resuming changes the job's own
-    needs_folds = not validation or len(action_seconds(validation)) < _CALIBRATING_SEGMENTS
-    # So few validation videos would choose an epoch by chance, so the folds decide how long it trains.
-    trainer, folds = Trainer(replace(job, validate=None) if needs_folds else job, device), None
-    trainer.claim_output()
-    if _is_calibrated(job.output):
+@dataclass(frozen=True)
+class _Start:
+    """Untrained weights, with the features as those weights prepare them."""
+
+    job: Job
+    loader: FeatureLoader
+    sampler: Sampler
+
+
+def _pretrained_start(job: Job, videos: list[Video]) -> _Start | None:
+    if not job.training.try_pretrained or len(action_seconds(videos)) >= _FEW_SEGMENTS:
+        return None
+    if (network := with_pretrained_weights(job.network, job.config.extractor)) is None:
+        return None
+    sampler, samples, _ = _sampler(loader := FeatureLoader(network), network.config, job.training, videos)
+    return _Start(replace(job, network=network, samples=samples), loader, sampler)
+
+
+def _better_start(own: _Start, videos: list[Video], device: torch.device) -> tuple[_Start, CrossValidation | None]:
+    folds = cross_validate(own.job, videos, own.sampler, own.loader, device)
+    if folds and (other := _pretrained_start(own.job, videos)):
+        log.info("With so few labels, the folds also try the pretrained head.")
+        other_folds = cross_validate(other.job, videos, other.sampler, other.loader, device, "pretrained-")
+        if other_folds and other_folds.score > folds.score + TIE_POINTS:
+            log.info("The pretrained head does better, so training starts from it. Its data is for research use.")
+            return other, other_folds
+    return own, folds
+
+
+def _train_for_events(start: _Start, videos: list[Video], validation: list[Video], device: torch.device) -> None:
+    Trainer(replace(start.job, network=copy.deepcopy(start.job.network)), device).claim_output()  # before the folds
+    if _is_calibrated(start.job.output):
         return
-    if needs_folds:
-        folds = cross_validate(untrained, videos, sampler, loader, device)
-    trainer.train(folds.best_epoch if folds else job.training.epochs)
+    folds = None
+    is_validated = bool(validation) and len(action_seconds(validation)) >= _CALIBRATING_SEGMENTS
+    if not is_validated or _pretrained_start(start.job, videos):
+        # Few validation videos would choose an epoch by chance, so the folds decide how long it trains, and from what.
+        start, folds = _better_start(replace(start, job=replace(start.job, validate=None)), videos, device)
+    trainer = Trainer(start.job, device)
+    trainer.claim_output()
+    trainer.train(folds.best_epoch if folds else start.job.training.epochs)
     if trainer.rank == 0:
-        _store_calibration(job, loader, validation, folds)
+        _store_calibration(start.job, start.loader, validation, folds)
 
 
 def fit(features: Path, annotations: Path, output: Path, options: FitOptions) -> None:
@@ -145,6 +170,7 @@ def fit(features: Path, annotations: Path, output: Path, options: FitOptions) ->
     torch.manual_seed(training.seed)
     if options.start_from:
         network, extractor = _fine_tuned_network(options.start_from, videos, classes)
+        training = training.changed(try_pretrained=False)
     else:
         network, extractor = new_network(recipe, videos, classes)
     check_time_axis(network.config, videos)
@@ -168,7 +194,7 @@ def fit(features: Path, annotations: Path, output: Path, options: FitOptions) ->
     job = Job(network, config, training, samples, validator, identity, features_digest(everything), split, output)
     with training_device() as device:
         if training.goal == "events":
-            _train_for_events(job, loader, sampler, videos, validation, device)
+            _train_for_events(_Start(job, loader, sampler), videos, validation, device)
         else:
             Trainer(job, device).run()
     log.info("The best epoch is in %s.", output)

@@ -20,12 +20,13 @@ from abn_core.training.predict import held_out_predictions, mean_precision
 FOLDS_FOLDER = "folds"
 _ENOUGH_SEGMENTS = 100  # no more folds are trained once so many have been held out
 _FEWEST_PARTS = 3
-_TIE_POINTS = 2  # of mAP. On a few videos, a smaller lead is chance, and the later epoch is the safer one.
+TIE_POINTS = 2  # of mAP. On a few videos a smaller lead is chance, and a later epoch or a fresh head is safer.
 
 
 @dataclass(frozen=True)
 class CrossValidation:
     best_epoch: int
+    score: float  # its mAP
     videos: list[Video]
     predictions: dict[str, Predicted]  # at that epoch, each from the fold that did not train on it
 
@@ -63,10 +64,11 @@ def cross_validate(
     sampler: Sampler,
     loader: FeatureLoader,
     device: torch.device,
+    prefix: str = "",
 ) -> CrossValidation | None:
-    """`job` is the whole run, whose network every fold starts from. Folds resume as it does."""
+    """`job` is the whole run, whose network every fold starts from. Folds, named with `prefix`, resume as it does."""
     parts = held_out_parts(videos, job.training.validation_share)
-    folders = [job.output / FOLDS_FOLDER / str(number) for number in range(1, len(parts) + 1)]
+    folders = [job.output / FOLDS_FOLDER / f"{prefix}{number}" for number in range(1, len(parts) + 1)]
     for part, folder in zip(parts, folders, strict=True):
         log.info("Fold %s of %d holds out %d of %d videos.", folder.name, len(parts), len(part), len(videos))
         names = {video.name for video in part}
@@ -82,6 +84,6 @@ def cross_validate(
         return {name: each for file in files for name, each in file.videos.items()}
 
     scores = {epoch: mean_precision(held, predictions(epoch)) for epoch in range(1, job.training.epochs + 1)}
-    best = max(epoch for epoch, score in scores.items() if score >= max(scores.values()) - _TIE_POINTS)
+    best = max(epoch for epoch, score in scores.items() if score >= max(scores.values()) - TIE_POINTS)
     log.info("Held-out videos choose epoch %d, with an mAP of %.1f.", best, scores[best])
-    return CrossValidation(best, held, predictions(best))
+    return CrossValidation(best, scores[best], held, predictions(best))

@@ -159,10 +159,11 @@ class Trainer:
             log.warning("%s does not record its features. If they changed, choose another --output.", self.job.output)
         elif state["features"] != self.job.features_digest:
             raise AbnError(f"The features changed since the run in {self.job.output} began. Choose another --output.")
+        if not state["finished_epochs"]:  # it only marks the folder, and the job may start from other weights
+            return
         for name, part in self._parts().items():
             part.load_state_dict(state[name])
         self.finished_epochs, self.best_score = state["finished_epochs"], state["best_score"]
-        log.info("Resuming after epoch %d of %d.", self.finished_epochs, self.job.training.epochs)
 
     def _save_state(self) -> None:
         state = {name: part.state_dict() for name, part in self._parts().items()}
@@ -244,6 +245,8 @@ class Trainer:
 
     def train(self, last_epoch: int) -> None:
         """The schedule is that of all the job's epochs, wherever it stops."""
+        if self.finished_epochs:
+            log.info("Resuming after epoch %d of %d.", self.finished_epochs, self.job.training.epochs)
         self._start_schedules()
         while self.finished_epochs < last_epoch:
             terms = self._train_epoch(self.finished_epochs)

@@ -11,6 +11,7 @@ from abn_core.support.console import run_app
 Data = Annotated[Path, typer.Argument(help="A folder of annotated sets, and clips/.")]
 LeftOut = Annotated[list[str] | None, typer.Option(help="A set not to train on; may be repeated.")]
 Features = Annotated[Path, typer.Option(help="Where features are kept; missing ones are extracted.")]
+Checkpoint = Annotated[Path, typer.Option(help="The checkpoint folder to write.")]
 WeightsFile = Annotated[Path, typer.Option(help="The .safetensors file to write.")]
 
 
@@ -18,7 +19,7 @@ WeightsFile = Annotated[Path, typer.Option(help="The .safetensors file to write.
 def starter(
     data: Data,
     features: Features,
-    output: Annotated[Path, typer.Option(help="The checkpoint folder to write.")],
+    output: Checkpoint,
     leave_out: LeftOut = None,
     preset: Annotated[str, typer.Option(help="A preset's name or a TOML file.")] = "starter",
 ) -> None:
@@ -40,6 +41,14 @@ def persons(
     from abn_client.jobs.shipped_models import rebuild_person_head
 
     rebuild_person_head(data, output, preset, leave_out or (), views)
+
+
+@app.command()
+def head(data: Data, features: Features, output: Checkpoint, leave_out: LeftOut = None) -> None:
+    """Rebuild the pretrained head that `fit` may start from."""
+    from abn_client.jobs.shipped_models import rebuild_head
+
+    rebuild_head(data, features, output, leave_out or ())
 
 
 @app.command()

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -15,6 +16,8 @@ from abn_core.model.heads import NO_CLASS, Actions, Lengths
 from abn_core.model.heads.detection import DetectionHead
 from abn_core.model.heads.detection.settings import anchors
 from abn_core.model.heads.detection.targets import window_targets
+from abn_core.model.network import Network, load_network
+from abn_core.presets import extractor_only
 from abn_core.proposals.events import EventRule, mark_events
 from abn_core.proposals.search import propose
 from abn_core.proposals.suppression import Quota
@@ -22,6 +25,7 @@ from abn_core.proposals.windows import Timeline, plan_windows
 from abn_core.training import folds
 from abn_core.training.fit import fit
 from abn_core.training.predict import PredictOptions, predict_from_checkpoint
+from abn_core.training.pretrained import PRETRAINED_HEAD, with_pretrained_weights
 from abn_core.training.splitting import FitOptions
 from support.helpers import saved
 
@@ -161,3 +165,17 @@ def test_fine_tuning_keeps_the_network_and_calibrates_anew(folder, tmp_path):
     fit(tmp_path / "features", renamed, tmp_path / "tuned", FitOptions(start_from=source, training={"epochs": 1}))
     network = read_config(tmp_path / "tuned").network
     assert (network.boundary.width, list(network.calibration.classes)) == (24, ["tap", "walk"])
+
+
+@pytest.mark.parametrize("window_steps", [32, 64, 256])
+def test_the_pretrained_head_fills_all_but_the_classifiers_of_a_network_that_it_suits(window_steps):
+    shipped, extractor = load_network(PRETRAINED_HEAD), read_config(PRETRAINED_HEAD).extractor
+    assert extractor == extractor_only("auto").extractor
+    steps = dict.fromkeys(("window_steps", "max_duration_steps"), window_steps)
+    own = Network(shipped.config.changed(classes=["a"], boundary=steps))
+    started = with_pretrained_weights(own, extractor)
+    assert torch.equal(started.boundary.embed.weight, shipped.boundary.embed.weight)
+    assert not torch.equal(own.boundary.embed.weight, shipped.boundary.embed.weight)
+    assert torch.equal(started.boundary.classifier.weight, own.boundary.classifier.weight)
+    assert with_pretrained_weights(own, extractor_only("detr").extractor) is None
+    assert with_pretrained_weights(Network(own.config.changed(boundary={"width": 96})), extractor) is None

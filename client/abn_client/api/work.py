@@ -7,7 +7,6 @@ import time
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import takewhile
 from pathlib import Path, PureWindowsPath
 from typing import Any, Literal
 
@@ -27,7 +26,7 @@ from abn_core.support.console import log
 
 State = Literal["uploading", "queued", "running", "done", "failed", "cancelled"]
 
-KEPT_SECONDS = 3600
+KEPT_SECONDS, _SWEEP_SECONDS = 3600, 60
 RETRY_AFTER = {"Retry-After": "5"}
 _MAX_KEPT_JOBS = 100_000
 _MAX_NAME_CHARACTERS = 255
@@ -80,11 +79,12 @@ class WorkQueue:
         self._places = videos_at_once() + max_waiting
         self._pool, self._lock = ThreadPoolExecutor(videos_at_once()), threading.Lock()
         self._active: dict[str, Job] = {}
-        self._ended: dict[str, Job] = {}  # oldest first
+        self._ended: dict[str, Job] = {}
         metrics.active.set_function(self._active.__len__)
+        self._closing = threading.Event()
+        threading.Thread(target=self._forget_expired, daemon=True).start()
 
     def reserve(self) -> Job:
-        self.forget_expired()
         with self._lock:
             if len(self._active) >= self._places or len(self._ended) >= _MAX_KEPT_JOBS:
                 raise HTTPException(429, "The queue is full. Try again shortly.", RETRY_AFTER)
@@ -161,13 +161,15 @@ class WorkQueue:
         self.cancel(job)
         job.ended.add_done_callback(forget)
 
-    def forget_expired(self) -> None:
-        with self._lock:
-            expired = list(takewhile(lambda job: time.monotonic() - job.ended_at > KEPT_SECONDS, self._ended.values()))
-        for job in expired:
-            self.discard(job)
+    def _forget_expired(self) -> None:
+        while not self._closing.wait(_SWEEP_SECONDS):
+            with self._lock:
+                expired = [job for job in self._ended.values() if time.monotonic() - job.ended_at > KEPT_SECONDS]
+            for job in expired:
+                self.discard(job)
 
     def close(self) -> None:
+        self._closing.set()
         for job in list(self._active.values()):
             self.cancel(job)
         self._session.close()  # which frees any that waits for a server

@@ -18,6 +18,7 @@ from abn_core.formats.video_names import match_names
 from abn_core.presets import extractor_only, load_recipe
 from abn_core.support.console import log
 from abn_core.training.starter.falls import train_fall_recogniser
+from abn_core.training.starter.head import train_head
 from abn_core.training.starter.persons import save_person_head, teach, train_person_head, varied_views
 from abn_core.training.starter.recipe import CLIPS_FOLDER, annotated_sets, train_starter, training_sets, training_truths
 
@@ -67,6 +68,11 @@ def _extract_sets(data: Path, features: Path, preset: str, left_out: Sequence[st
 def rebuild_starter(data: Path, features: Path, output: Path, preset: str, left_out: Sequence[str]) -> None:
     _extract_sets(data, features, preset, left_out)
     train_starter(data, features, output, load_recipe(preset), left_out)
+
+
+def rebuild_head(data: Path, features: Path, output: Path, left_out: Sequence[str]) -> None:
+    _extract_sets(data, features, "pretrained-head", left_out)
+    train_head(data, features, output, load_recipe("pretrained-head"), left_out)
 
 
 def rebuild_fall_recogniser(data: Path, features: Path, output: Path, left_out: Sequence[str]) -> None:

@@ -19,6 +19,7 @@ from abn_client.video.live import Event, LiveSource, RunEnd, RunStart
 from abn_client.video.snippets import Group
 from abn_core.proposals.events import Strictness
 from abn_core.proposals.windows import reach_seconds
+from abn_core.stages import Arrays
 from abn_core.support.console import log
 
 _HANDED_OVER_SECONDS = 8.0  # of footage that both models see, so that an action at the change is not cut
@@ -87,6 +88,15 @@ class SourceStream:
         ours = [each for each in events if self._handed_over_seconds <= middle_seconds(each) < until_seconds]
         return self._alerts.settled(ours, until_seconds, self._decided_seconds)
 
+    def _decide(self, proposer: LiveProposer, group: Arrays) -> Iterator[Line]:
+        events = proposer.add(group)
+        is_new = proposer.seconds > self._decided_seconds + 1e-6  # and not what an earlier model has judged
+        self._decided_seconds = max(self._decided_seconds, proposer.seconds)
+        yield from self._settled(events, proposer.final_until_seconds)
+        if is_new:
+            yield from self._alerts.sighted(proposer.sightings(), proposer.seconds)
+            self._on_decided(proposer.seconds)
+
     def _follow(
         self, run: _Run, pipeline: Pipeline, labels: Labels, proposer: LiveProposer
     ) -> Generator[Line, None, bool]:
@@ -96,12 +106,7 @@ class SourceStream:
             for chunk in chunks:
                 # A group at a time, so that the alerts do not depend on how the footage was batched.
                 for at in range(0, len(chunk["feature"]), group):
-                    events = proposer.add({name: array[at : at + group] for name, array in chunk.items()})
-                    if proposer.seconds > self._decided_seconds + 1e-6:
-                        sightings, self._decided_seconds = proposer.sightings(), proposer.seconds
-                        yield from self._alerts.sighted(sightings, proposer.seconds)
-                        self._on_decided(proposer.seconds)
-                    yield from self._settled(events, proposer.final_until_seconds)
+                    yield from self._decide(proposer, {name: array[at : at + group] for name, array in chunk.items()})
                 run.forget_before(self._decided_seconds - _HANDED_OVER_SECONDS)
                 if self._should_move(pipeline):
                     return False
@@ -121,10 +126,8 @@ class SourceStream:
     def _on_one_model(self, run: _Run, pipeline: Pipeline) -> Generator[Line, None, bool]:
         if not self._source.suits(pipeline.extractor):
             raise ModelChangedError("The new model takes other frames, and the old one is gone. Restart the stream.")
-        network, labels = (
-            pipeline.network(self._request.max_window_seconds),
-            pipeline.labeller.choose(self._request.labels),
-        )
+        network = pipeline.network(self._request.max_window_seconds)
+        labels = pipeline.labeller.choose(self._request.labels)
         rule = labels.event_rule(network, self._request.strictness)
         proposer = LiveProposer(pipeline, network, labels, rule, run.start_seconds)
         self._alerts.labels_differ = labels.tell_actions_apart
@@ -141,6 +144,8 @@ class SourceStream:
                 return True
         except ModelChangedError:
             self._session.replace(pipeline)
+            if self._session.pipeline.manifest.fingerprint == self._fingerprint:
+                raise  # a server whose graphs are not those of its manifest
         yield from self._hand_over(proposer)
         return False
 

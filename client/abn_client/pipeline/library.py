@@ -34,4 +34,7 @@ def read_for_words(
     found = Candidates(rows[:, :2], rows[:, 2], np.zeros(len(rows)), np.zeros(len(rows), int), np.ones(len(rows)))
     rate = header.extractor.sampling.snippets_per_second
     timeline = Timeline(len(tensors["embedding"]), rate, header.duration_seconds)
-    return Footage(word_streams(tensors), timeline, header.extractor), found, header
+    footage = Footage(word_streams(tensors), timeline, header.extractor)
+    if not all(np.isfinite(each).all() for each in (rows, footage.key_rows, footage.streams.get("motion", 0))):
+        raise FeatureError(f"{path} has NaN or infinite values. Extract it again.")
+    return footage, found, header
