@@ -6,7 +6,7 @@ from abn_core.proposals.windows import Timeline
 
 _LOGIT_SCALE = 100.0  # CLIP's own
 _USUAL_COSINE, _USUAL_DEVIATION = 0.17, 0.025  # of X-CLIP, for a stored model that has no reference words
-_BEHIND_BEST_WEIGHT = 0.5
+_BEHIND_BEST_WEIGHT = 0.3
 _RUN_LEVELS = (2.0, 3.0, 4.0)  # of standing
 _ROWS_AT_ONCE = 1024
 

@@ -21,7 +21,7 @@ EVENT_SCORE = 0.4
 LONGEST_SECONDS = 300.0
 MOVEMENT_STREAMS = ("environment", "agent_scores")
 
-_EVEN_STANDING, _STANDING_SLOPE = 2.5, 1.5  # at the first, a word is as likely to fit as not
+_EVEN_STANDING, _STANDING_SLOPE = 2.3, 1.5  # at the first, a word is as likely to fit as not
 _RIVAL_SLOPE = 0.7  # how fast a word loses for standing below another
 _HEAD_POWER, _NEIGHBOUR_SECONDS = 0.15, 4.0
 _RUN_SCORE = 0.2  # as if from the head

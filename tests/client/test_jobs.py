@@ -10,17 +10,24 @@ import time
 import numpy as np
 import psutil
 import pytest
+import safetensors.numpy
 
 from abn_client.jobs.ray_job import plan_workers
 from abn_client.model_source import ModelSource
 from abn_client.train_cli import app
 from abn_client.video.inputs import find_inputs
 from abn_core.formats.annotations import read_annotations
+from abn_core.formats.checkpoint import read_config
 from abn_core.formats.features import FeatureSource
 from abn_core.model.stage_modules import load_stages
-from abn_core.presets import extractor_only
+from abn_core.motion_channels import MOTION_CHANNELS
+from abn_core.presets import extractor_only, load_recipe
 from abn_core.proposals.segments import temporal_iou
 from abn_core.support.atomic import write_text
+from abn_core.training.starter.falls import train_fall_recogniser
+from abn_core.training.starter.head import train_head
+from abn_core.training.starter.recipe import training_sets
+from abn_core.words.movements import Movements
 from support.footage import action_video
 from support.helpers import command, predicted, regions, results, run, saved, slow
 
@@ -202,7 +209,8 @@ def test_ray_workers_fit_their_nodes(nodes, is_remote, expected):
 
 def test_the_starter_and_persons_commands_rebuild_what_is_shipped(pretrained, dataset, features, tmp_path, monkeypatch):
     monkeypatch.setattr("abn_core.training.starter.recipe._WINDOWS_PER_EPOCH", 160)
-    shutil.copytree(dataset, tmp_path / "data/room")
+    for name in ("room", "hall"):
+        shutil.copytree(dataset, tmp_path / "data" / name)
     shutil.copytree(dataset / "videos", tmp_path / "data/clips")
     recipe = saved(
         tmp_path, f'base = "{pretrained / "tiny.toml"}"\n[decoding]\nsuppression = "coverage"', "starter.toml"
@@ -214,6 +222,27 @@ def test_the_starter_and_persons_commands_rebuild_what_is_shipped(pretrained, da
     truths = read_annotations(dataset / "annotations.json").videos
     for name, found in predicted(tmp_path / "starter", features, dataset / "annotations.json", 5).items():
         assert temporal_iou(truths[name].segments, found.segments).max() > 0.6
+    assert read_config(tmp_path / "starter").network.calibration.segments == 12
     app(["persons", *common, str(head := tmp_path / "head.safetensors"), "--views", "16"], standalone_mode=False)
     config = extractor_only(str(recipe)).changed(extractor={"detector": {"kind": "map", "weights": str(head)}})
     assert load_stages(config, None)["detector"].spec.outputs[0].shape == (16, 4)
+
+
+def test_the_head_and_the_fall_network_can_be_rebuilt(dataset, features, tmp_path, monkeypatch):
+    labels = shutil.copytree(dataset, tmp_path / "data/room") / "annotations.json"
+    labels.write_text(labels.read_text().replace("slide", "fall"))
+    for name in ("room", "clips"):
+        shutil.copytree(features, tmp_path / "features" / name)
+    monkeypatch.setattr("abn_core.training.starter.head._WINDOWS_PER_EPOCH", 8)
+    recipe = load_recipe("pretrained-head").changed(training={"epochs": 1})
+    train_head(tmp_path / "data", tmp_path / "features", tmp_path / "head", recipe)
+    assert read_config(tmp_path / "head").network.classes == ("room/fall",)
+
+    sets, _ = training_sets(tmp_path / "data", tmp_path / "features", ())
+    train_fall_recogniser([sets["room"]], tmp_path / "falls.safetensors")
+    weights = safetensors.numpy.load_file(tmp_path / "falls.safetensors")
+    monkeypatch.setattr("abn_core.words.movements._fall_weights", lambda: weights)
+    window = np.rint(5 * read_annotations(labels).videos["video8"].segments).astype(int)
+    motions = (FeatureSource(features / f"video{n}.safetensors").read()["environment"] for n in (8, 0))
+    seen, calm = (Movements(each[:, -MOTION_CHANNELS:], None, 5).chances("fall", window)[0] for each in motions)
+    assert seen > 0.5 > calm

@@ -206,3 +206,11 @@ def test_a_served_playlist_cannot_read_this_disk(model, recording):
     playlist = f"#EXTM3U\n#EXT-X-TARGETDURATION:40\n#EXTINF:40,\nfile://{recording}\n#EXT-X-ENDLIST\n".encode()
     with camera([playlist], has_length=True) as url, pytest.raises(AbnError, match="Cannot open"):
         list(streamed(model, url.replace("live.ts", "live.m3u8")))
+
+
+@pytest.mark.parametrize("labels", [["run", "jump"], ["a person falls", "sit down"]])
+def test_words_give_what_they_give_infer(labels, model, recording):
+    options = {"labels": labels, "max_window_seconds": 5}
+    options["min_score"] = model.infer(recording, top_k=8, **options).proposals[-1].score * 0.99
+    expected = proposal_rows(model.infer(recording, **options).events)
+    np.testing.assert_allclose(proposals(list(model.stream(recording, **options))), expected, atol=1.1e-3)

@@ -12,6 +12,7 @@ from abn_core.errors import AbnError, UsageError, name_some
 from abn_core.formats.annotations import read_annotations
 from abn_core.formats.annotations.records import VideoTruth
 from abn_core.formats.features import find_features
+from abn_core.formats.results import Predicted
 from abn_core.model.network import load_network
 from abn_core.presets import Recipe, TrainingConfig
 from abn_core.support.console import log
@@ -85,7 +86,7 @@ def train_starter(data: Path, features: Path, output: Path, recipe: Recipe, left
     """Reads only training subsets. Its scores are calibrated by one more model for each set, which leaves that out."""
     sets, clips = training_sets(data, features, left_out)
     _train(list(sets.values()), clips, output, recipe)
-    held, predictions = [], {}
+    held, predictions = list[Video](), dict[str, Predicted]()
     for name, videos in sets.items() if len(sets) > 1 else ():
         log.info("For calibration, a model now learns without %s.", name)
         folder = output / FOLDS_FOLDER / name

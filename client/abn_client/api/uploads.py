@@ -67,6 +67,7 @@ class _FormReader:
         self._headers += data[start:end]
 
     def _begin_part(self) -> None:
+        # A header's name and value lie end to end here, and only what follows the first semicolon is read.
         lines = [line for line in self._headers.split(b"\n") if line.lower().startswith(b"content-disposition")]
         options = parse_options_header(bytes(lines[0]))[1] if lines else {}
         self._headers, self._name = bytearray(), options.get(b"name", b"").decode(errors="replace")
