@@ -28,6 +28,7 @@ from abn_core.presets.profiles import PROFILES
 from abn_export.triton.server import Ports
 
 _UPLOADED_SECONDS, _LARGE_BYTES = 120, 2_000_000_000
+_RELAY_SECONDS = 5
 _CALLERS, _SAMPLES = 16, 40
 _UPDATE_SAMPLE, _ROLLBACK_SAMPLE, _KILL_SAMPLE = 10, 17, 25
 
@@ -36,14 +37,17 @@ _UPDATE_SAMPLE, _ROLLBACK_SAMPLE, _KILL_SAMPLE = 10, 17, 25
 def _running(*arguments: object) -> Iterator[psutil.Popen]:
     """A Python command, from when it says that it is ready."""
     with psutil.Popen([sys.executable, *map(str, arguments)], stderr=subprocess.PIPE, text=True) as process:
+        relay = threading.Thread(target=sys.stderr.writelines, args=(process.stderr,), daemon=True)
         try:
             if not any(line.startswith("Ready") for line in process.stderr):
                 raise AbnError("A server did not start. Run it yourself to see why.")
-            threading.Thread(target=shutil.copyfileobj, args=(process.stderr, sys.stderr), daemon=True).start()
+            relay.start()
             yield process
         finally:
             process.terminate()
             process.wait()
+            if relay.is_alive():
+                relay.join(_RELAY_SECONDS)
 
 
 def _upload(port: int, video: Path) -> tuple[int, Any]:
