@@ -76,9 +76,14 @@ class Footage:
         return Movements(self.streams["motion"], self.streams.get("has_person"), self.timeline.snippets_per_second)
 
     def embeddings_of(self, segments: np.ndarray) -> np.ndarray:
+        """Of the key frames inside each, or else of the nearest: one just outside may show something else."""
         group, timeline = self.extractor.group_snippets, self.timeline
-        groups = Timeline(math.ceil(timeline.snippets / group), timeline.snippets_per_second / group, 0)
-        return segment_embeddings(self.key_rows, groups, segments, self.dropped // group)
+        in_groups = segments * timeline.snippets_per_second / group  # a key frame lies in its group's middle
+        spans = np.rint(in_groups)
+        is_between = spans[:, 0] == spans[:, 1]
+        spans[is_between] = np.floor(in_groups[is_between].mean(axis=1, keepdims=True)) + np.array([0, 1])
+        groups = Timeline(math.ceil(timeline.snippets / group), 1, 0)
+        return segment_embeddings(self.key_rows, groups, spans, self.dropped // group)
 
     def windows_of(self, segments: np.ndarray) -> np.ndarray:
         windows = self.timeline.spans(segments) - self.dropped
