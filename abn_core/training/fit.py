@@ -132,9 +132,11 @@ def _pretrained_start(job: Job, videos: list[Video]) -> _Start | None:
     return _Start(replace(job, network=network, samples=samples), loader, sampler)
 
 
-def _better_start(own: _Start, videos: list[Video], device: torch.device) -> tuple[_Start, CrossValidation | None]:
+def _better_start(
+    own: _Start, other: _Start | None, videos: list[Video], device: torch.device
+) -> tuple[_Start, CrossValidation | None]:
     folds = cross_validate(own.job, videos, own.sampler, own.loader, device)
-    if folds and (other := _pretrained_start(own.job, videos)):
+    if folds and other:
         log.info("With so few labels, the folds also try the pretrained head.")
         other_folds = cross_validate(other.job, videos, other.sampler, other.loader, device, "pretrained-")
         if other_folds and other_folds.score > folds.score + TIE_POINTS:
@@ -147,11 +149,12 @@ def _train_for_events(start: _Start, videos: list[Video], validation: list[Video
     Trainer(replace(start.job, network=copy.deepcopy(start.job.network)), device).claim_output()  # before the folds
     if _is_calibrated(start.job.output):
         return
-    folds = None
+    unvalidated = replace(start, job=replace(start.job, validate=None))
+    folds, pretrained = None, _pretrained_start(unvalidated.job, videos)
     is_validated = bool(validation) and len(action_seconds(validation)) >= _CALIBRATING_SEGMENTS
-    if not is_validated or _pretrained_start(start.job, videos):
+    if not is_validated or pretrained:
         # Few validation videos would choose an epoch by chance, so the folds decide how long it trains, and from what.
-        start, folds = _better_start(replace(start, job=replace(start.job, validate=None)), videos, device)
+        start, folds = _better_start(unvalidated, pretrained, videos, device)
     trainer = Trainer(start.job, device)
     trainer.claim_output()
     trainer.train(folds.best_epoch if folds else start.job.training.epochs)

@@ -82,7 +82,8 @@ class _NearestNames(Labels):
         self, found: Candidates, footage: Footage | None, quota: Quota, longest_seconds: float | None
     ) -> list[Proposal]:
         assert footage
-        looks, count = Looks(self._embeddings(), self._embeddings()), len(found.scores)
+        words, count = self._embeddings(), len(found.scores)
+        looks = Looks(words, reference=words)
         indices, best_shares = np.zeros(count, int), np.zeros(count)
         for at in range(0, count, _SEGMENTS_AT_ONCE):
             part = slice(at, at + _SEGMENTS_AT_ONCE)

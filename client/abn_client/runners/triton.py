@@ -115,10 +115,13 @@ class TritonRunner(Runner):
                 connections.pop(endpoint).close(is_healthy=isinstance(error, ModelChangedError))
             raise
 
+    def _is_resting(self, endpoint: Endpoint) -> bool:
+        return time.monotonic() - self._failed_at.get(endpoint, -np.inf) < _REST_SECONDS
+
     def _in_order(self) -> list[Endpoint]:
-        turn, now = next(self._turns) % len(self.endpoints), time.monotonic()
+        turn = next(self._turns) % len(self.endpoints)
         rotated = self.endpoints[turn:] + self.endpoints[:turn]
-        return sorted(rotated, key=lambda each: now - self._failed_at.get(each, -np.inf) < _REST_SECONDS)
+        return sorted(rotated, key=self._is_resting)
 
     def _patience_seconds(self, error: Exception) -> float:
         """A server that is only busy is worth a longer wait."""
@@ -159,7 +162,7 @@ class TritonRunner(Runner):
         """True too when no server answers. One that has just failed is not waited for."""
         answers = []
         for endpoint in self.endpoints:
-            if time.monotonic() - self._failed_at.get(endpoint, -np.inf) >= _REST_SECONDS:
+            if not self._is_resting(endpoint):
                 try:
                     answers.append(self._attempt(endpoint, fetch_assets)[0].fingerprint == self.manifest.fingerprint)
                 except ModelChangedError:

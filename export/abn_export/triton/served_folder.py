@@ -10,10 +10,11 @@ import tempfile
 from pathlib import Path
 
 from abn_core.formats.repository import ROUTES, Manifest, Repository, served_name
+from abn_core.stages import SNIPPET_STAGES
 from abn_export.triton.configs import MODEL_CONFIG_FILE, alias_config, config_text, read_model_config
 from abn_export.triton.layout import lay_out
 
-_PUBLIC_NAMES = (*ROUTES, "window", "manifest")  # and the stages
+_PUBLIC_NAMES = (*SNIPPET_STAGES, "boundary", *ROUTES, "window", "manifest")
 
 
 class ServedFolder:
@@ -40,9 +41,9 @@ class ServedFolder:
         for name in self.names(fingerprint):
             self._remove(name)
 
-    def activate(self, manifest: Manifest, earlier: Manifest | None) -> None:
+    def activate(self, manifest: Manifest) -> None:
         """The manifest goes last, as clients learn of the change from it."""
-        for name in dict.fromkeys([*manifest.stages, *(earlier.stages if earlier else ()), *_PUBLIC_NAMES]):
+        for name in _PUBLIC_NAMES:
             alias, target = self.path / served_name(name), self.path / served_name(name, manifest.fingerprint)
             if not target.exists():
                 if alias.exists():

@@ -200,7 +200,7 @@ def serving(
     with tempfile.TemporaryDirectory(prefix="served-", dir=cache_directory()) as home:
         folder = ServedFolder(Path(home), triton.backends)
         log.info("%s", folder.add(repository))
-        folder.activate(repository.manifest, None)
+        folder.activate(repository.manifest)
         command = [*_command(triton, folder.path, host, ports, region_prefix), *arguments]
         for attempt, limit_seconds in enumerate(_START_SECONDS, start=1):
             with _running(command, triton.environment, region_prefix) as process:

@@ -89,7 +89,7 @@ class Updater:
         manifest, earlier = repository.manifest, self.active.manifest
         if manifest.fingerprint not in self._loaded:
             self._load(repository)
-        self._server.folder.activate(manifest, earlier)
+        self._server.folder.activate(manifest)
         self.active, self._loaded[earlier.fingerprint].used_at = repository, time.monotonic()
         config_path = f"/v2/models/{served_name('manifest')}/config"
         self._wait_for_poll(lambda: manifest.fingerprint in str(self._server.ask(config_path)))
