@@ -21,7 +21,7 @@ def maps_of(density):
 
 
 def best_of(density, top_k, min_score=np.inf):
-    pool = CoveragePool(DECODING, STEPS, Quota(top_k, min_score))
+    pool = CoveragePool(DECODING, Quota(top_k, min_score))
     pool.add(maps_of(density), Window(0, 1, STEPS), STEPS)
     return pool.best()
 
@@ -55,7 +55,7 @@ def test_the_lazy_choice_equals_the_exhaustive_one(seed, seconds, durations):
         boundary={"window_steps": STEPS, "max_duration_steps": durations},
         time_axis={"kind": "pyramid", "step_seconds": 1},
     )
-    windows, pool = plan_windows(seconds, network), CoveragePool(DECODING, durations, Quota(15))
+    windows, pool = plan_windows(seconds, network), CoveragePool(DECODING, Quota(15))
     densities = np.random.default_rng(seed).random((len(windows), durations, STEPS)) ** 6 / 5
     for window, density in zip(windows, densities, strict=True):
         pool.add(maps_of(density), window, seconds)

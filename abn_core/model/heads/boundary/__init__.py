@@ -85,7 +85,7 @@ class _BoundaryHead(Head):
 
     def new_pool(self, quota: Quota) -> Pool:
         if self.uses_coverage:
-            return CoveragePool(self.network.decoding, self.settings.max_duration_steps, quota)
+            return CoveragePool(self.network.decoding, quota)
         return super().new_pool(quota)
 
     @classmethod

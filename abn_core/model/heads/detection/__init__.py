@@ -6,10 +6,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from abn_core.model.heads import Actions, FeatureLayout, Head, Lengths
+from abn_core.model.heads.detection.alternatives import PoolWithAlternatives
 from abn_core.model.heads.detection.decoding import decode_window
 from abn_core.model.heads.detection.settings import DetectionConfig, anchors
 from abn_core.model.heads.detection.targets import window_targets
 from abn_core.proposals.candidates import Candidates
+from abn_core.proposals.pools import Pool
+from abn_core.proposals.suppression import Quota
 from abn_core.proposals.windows import Window
 from abn_core.stages import Arrays, Shapes
 
@@ -71,6 +74,11 @@ class DetectionHead(Head):
     def candidates(self, maps: Arrays, window: Window, duration_seconds: float) -> Candidates:
         return decode_window(maps, window, duration_seconds)
 
+    def new_pool(self, quota: Quota) -> Pool:
+        if self.network.decoding.suppression == "soft":
+            return PoolWithAlternatives(self.network.decoding, quota)
+        return super().new_pool(quota)
+
     @classmethod
     def sized(cls, lengths: Lengths) -> dict[str, Any]:
         typical_seconds, snippet_seconds = float(np.median(lengths.action_seconds)), 1 / lengths.snippets_per_second
@@ -97,5 +105,5 @@ class DetectionHead(Head):
                 "level_ratio": _LEVEL_RATIO,
                 "max_window_seconds": round(1.01 * steps * step_seconds * _LEVEL_RATIO**outer_levels, 3),
             },
-            "decoding": {"alpha": 0.35, "low_iou": 0.0, "high_iou": 0.0},
+            "decoding": {"alpha": 0.2, "low_iou": 0.0, "high_iou": 0.0},
         }
