@@ -13,7 +13,7 @@ def log_odds(scores: np.ndarray) -> np.ndarray:
     return np.log(np.maximum(scores, _SMALLEST)) - np.log(np.maximum(1 - scores, _SMALLEST))
 
 
-def _chance(odds: np.ndarray) -> np.ndarray:
+def chance_of(odds: np.ndarray) -> np.ndarray:
     return np.exp(-np.logaddexp(0, -odds))
 
 
@@ -48,9 +48,9 @@ class Calibration(Settings):
 
     def chances(self, scores: np.ndarray) -> np.ndarray:
         of_scores, of_chances = np.transpose(self.curve)
-        return _chance(np.interp(log_odds(scores), of_scores, of_chances))
+        return chance_of(np.interp(log_odds(scores), of_scores, of_chances))
 
     def score_with(self, chance: float) -> float:
         """The inverse of `chances`."""
         of_scores, of_chances = np.transpose(self.curve)
-        return float(_chance(np.interp(log_odds(np.array(chance)), of_chances, of_scores))) if chance > 0 else 0.0
+        return float(chance_of(np.interp(log_odds(np.array(chance)), of_chances, of_scores))) if chance > 0 else 0.0

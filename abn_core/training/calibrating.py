@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from abn_core.calibration import LOG_ODDS_LIMIT, Calibration, ClassCalibration, OperatingPoint, log_odds
+from abn_core.calibration import LOG_ODDS_LIMIT, Calibration, ClassCalibration, OperatingPoint, chance_of, log_odds
 from abn_core.evaluation.matching import Matches, match
 from abn_core.evaluation.metrics import ByVideo, Truths, class_counts
 from abn_core.formats.checkpoint import CONFIG_FILE, read_config
@@ -19,6 +19,7 @@ _ROWS_PER_SEGMENT = 4  # the curve is fitted to the best rows: those far below a
 _MIN_SLOPE = 0.25
 _BEND_SCALE = 0.1  # under the same penalty, a smaller term needs more evidence
 _TRUSTED_SEGMENTS = 30  # a class with so many gets a threshold halfway between its own and that of all classes
+_PLACE_IN_GAP, _LOWEST_FOR_GAP = 0.25, 0.15
 _POINTS = 40
 
 
@@ -46,6 +47,13 @@ def _curve(matches: Matches, segments: int) -> tuple[tuple[float, float], ...]:
     )
 
 
+def _lowered_within_gap(threshold: float, chances: np.ndarray) -> float:
+    """Every place between the same two held-out events has the same F1, and in other footage actions score less."""
+    above, below = chances[chances >= threshold].min(initial=1), chances[chances < threshold].max(initial=0)
+    odds = log_odds(np.array([below, above])) @ (1 - _PLACE_IN_GAP, _PLACE_IN_GAP)
+    return min(threshold, max(float(chance_of(odds)), _LOWEST_FOR_GAP))
+
+
 def _measured(events: Matches, segments: int, hours: float) -> ClassCalibration:
     if not events.is_right.any():
         return ClassCalibration(threshold=0.5, points=())
@@ -53,7 +61,7 @@ def _measured(events: Matches, segments: int, hours: float) -> ClassCalibration:
     cuts = (events.scores + np.append(events.scores[1:], 0)) / 2  # each keeps one more event
     f1_scores = 2 * hits / (hits + false_alarms + segments)
     # Any event whose chance passes half the best F1 adds to it, so a higher best cut is the luck of a small sample.
-    threshold = min(cuts[f1_scores.argmax()], f1_scores.max() / 2)
+    threshold = _lowered_within_gap(min(cuts[f1_scores.argmax()], f1_scores.max() / 2), events.scores)
     # Only a cut just below a right event can be the best for some recall or rate.
     worthwhile = np.flatnonzero(events.is_right)
     by_recall = worthwhile[np.linspace(0, len(worthwhile) - 1, _POINTS).round().astype(int)]

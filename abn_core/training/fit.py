@@ -94,7 +94,8 @@ def _sampler(
     epochs = max(_AUTO_EPOCHS[0], round(total_steps / epoch_steps(count, training)))
 
     def joined(some: Sequence[Video]) -> list[SampleMaker]:
-        return JoinedWindows(some, loader, network, training).samples(count)
+        """A fold sees each of its videos as often as the whole run does, and so is as sure of itself."""
+        return JoinedWindows(some, loader, network, training).samples(math.ceil(count * len(some) / len(videos)))
 
     return joined, joined(videos), epochs
 
@@ -105,7 +106,7 @@ def _store_calibration(job: Job, loader: FeatureLoader, validation: list[Video],
     if not held:
         log.warning("One annotated video leaves none to hold out, so scores are not calibrated. Annotate another.")
         return
-    store_calibration(job.output, held, predictions | (folds.predictions if folds else {}))
+    store_calibration(job.output, held, predictions | (folds.predictions(loader) if folds else {}))
     shutil.rmtree(job.output / FOLDS_FOLDER, ignore_errors=True)
 
 

@@ -22,6 +22,7 @@ from abn_core.training.corpus import FeatureLoader, Video
 from abn_core.training.disguises import add_cut, disguised
 
 _OPENING_SHARE, _CLOSING_SHARE = 0.25, 0.15  # of windows that begin with a video, and of videos that end a window
+_SHORT_CLIPS_FACTOR = 2  # on both: a model of clips that fit in one window will mostly meet them whole and alone
 _COARSE_LEVEL_SHARE = 0.1  # the fewest windows that a coarser level gets, beside the finest
 _SAMPLED_VIDEOS, _USED_SLOT_SHARE = 50, 0.05
 
@@ -47,6 +48,9 @@ class JoinedWindows:
         self._videos, self._loader, self._network, self._training = videos, loader, network, training
         self._actions = {video.name: named_actions(video, network.classes) for video in videos}
         self._seconds = np.array([video.timeline.duration_seconds for video in videos])
+        are_short = np.median(self._seconds) < network.boundary.window_steps * network.time_axis.step_seconds
+        factor = _SHORT_CLIPS_FACTOR if are_short else 1
+        self._opening_share, self._closing_share = factor * _OPENING_SHARE, factor * _CLOSING_SHARE
         self._motion_scales = loader.motion_scales
         self._agent_slots = _slots_in_use(videos, loader) if "agents" in network.stream_names else 0
 
@@ -54,7 +58,7 @@ class JoinedWindows:
         """And where in it the window begins: at any moment of the footage alike, or with the video itself."""
         video = self._videos[random.choice(len(self._videos), p=self._seconds / self._seconds.sum())]
         seconds = video.timeline.duration_seconds
-        opens = random.random() < _OPENING_SHARE * min(1, 2 * level.end_seconds / seconds)
+        opens = random.random() < self._opening_share * min(1, 2 * level.end_seconds / seconds)
         return video, 0.0 if opens else random.uniform(0, seconds)
 
     def _piece(
@@ -77,7 +81,7 @@ class JoinedWindows:
             window = Window(start_seconds, step_seconds, min(steps_left, level.steps - filled_steps))
             pieces.append(self._piece(video, window, filled_steps, speed, random))
             filled_steps += window.steps
-            if filled_steps == level.steps or random.random() < _CLOSING_SHARE:
+            if filled_steps == level.steps or random.random() < self._closing_share:
                 return pieces
             video, start_seconds = self._videos[int(random.integers(len(self._videos)))], 0.0
 

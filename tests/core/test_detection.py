@@ -6,12 +6,13 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from abn_core.config import NetworkConfig
 from abn_core.formats.annotations import read_annotations
 from abn_core.formats.checkpoint import read_config, read_split
+from abn_core.formats.features import FeatureHeader, write_features
 from abn_core.model.heads import NO_CLASS, Actions, Lengths
 from abn_core.model.heads.detection import DetectionHead
 from abn_core.model.heads.detection.settings import anchors
@@ -20,8 +21,10 @@ from abn_core.model.network import Network, load_network
 from abn_core.presets import extractor_only
 from abn_core.proposals.events import EventRule, mark_events
 from abn_core.proposals.search import propose
+from abn_core.proposals.segments import temporal_iou
 from abn_core.proposals.suppression import Quota
 from abn_core.proposals.windows import Timeline, plan_windows
+from abn_core.training import fit as fitting
 from abn_core.training import folds
 from abn_core.training.fit import fit
 from abn_core.training.predict import PredictOptions, predict_from_checkpoint
@@ -59,6 +62,38 @@ def test_any_action_from_a_third_of_a_second_to_five_minutes_is_decoded_once_whe
     events = found.take(np.array(mark_events(rows, EventRule(0.3, {}, True)), bool))
     assert events.class_indices.tolist() == [1]
     np.testing.assert_allclose(events.segments, actions.segments, atol=0.08 * seconds + 0.03)
+
+
+def doubtful_proposals(seed, quota, longest_seconds=None):
+    """From a network that half sees three actions in 40 s."""
+    network = sized(jump=[2, 3], run=[3]).changed(time_axis={"max_segment_seconds": longest_seconds})
+    random, pool = np.random.default_rng(seed), network.head.new_pool(quota)
+    actions = Actions(np.array([[0, 3], [17, 19.5], [37, 40]]), np.array([0, 1, 0]))
+    for window in plan_windows(40, network):
+        maps = perfect_maps(network, window, actions)
+        maps["class_scores"] = maps["class_scores"] * random.uniform(0.3, 0.6, maps["class_scores"].shape)
+        pool.add(maps, window, 40)
+    return pool.best(), actions.segments
+
+
+@settings(max_examples=15)
+@given(st.integers(0, 1000), st.integers(1, 40), st.floats(2, 8))
+def test_a_short_list_is_the_top_of_a_long_one_and_keeps_to_the_limits(seed, count, longest_seconds):
+    few, many = (doubtful_proposals(seed, Quota(each), longest_seconds)[0] for each in (count, 60))
+    np.testing.assert_array_equal(few.segments, many.segments[:count])
+    np.testing.assert_array_equal(few.scores, many.scores[:count])
+    lengths = np.diff(many.segments)
+    assert ((lengths > 0) & (lengths <= longest_seconds)).all()
+    assert ((many.segments >= 0) & (many.segments <= 40)).all()
+
+
+def test_alternatives_cover_edges_that_the_network_misplaced_and_rank_below_its_detections():
+    found, seen = doubtful_proposals(0, Quota(60))
+    assert temporal_iou(seen, found.segments[:3]).max(axis=1).min() > 0.9
+    assert found.scores[3] < found.scores[2] / 3
+    really = seen + np.array([0.4, -0.3])
+    assert temporal_iou(really, found.segments[:3]).max() < 0.8
+    assert temporal_iou(really, found.segments).max(axis=1).min() > 0.85
 
 
 def test_no_window_depends_on_the_length_of_the_video():
@@ -152,7 +187,7 @@ def test_a_run_that_stops_inside_a_fold_resumes_to_the_same_model(folder, monkey
         trained(folder, "broken", epochs=2)
     for _ in range(2):  # the second finds it finished
         broken = trained(folder, "broken", epochs=2)
-        assert len(calls) == 7
+        assert len(calls) == 10  # two epochs of three folds, the broken one again, and each fold's best
         for name in ("config.json", "model.safetensors"):
             assert (broken / name).read_bytes() == (whole / name).read_bytes()
     assert not (broken / folds.FOLDS_FOLDER).exists()
@@ -179,3 +214,20 @@ def test_the_pretrained_head_fills_all_but_the_classifiers_of_a_network_that_it_
     assert torch.equal(started.boundary.classifier.weight, own.boundary.classifier.weight)
     assert with_pretrained_weights(own, extractor_only("detr").extractor) is None
     assert with_pretrained_weights(Network(own.config.changed(boundary={"width": 96})), extractor) is None
+
+
+def test_fit_starts_from_the_pretrained_head_when_its_folds_win(tmp_path, monkeypatch):
+    shipped, random = read_config(PRETRAINED_HEAD), np.random.default_rng(0)
+    header = FeatureHeader(extractor=shipped.extractor, duration_seconds=4)
+    (tmp_path / "features").mkdir()
+    for name in "ab":
+        rows = random.random((40, shipped.network.inputs.environment), np.float32)
+        streams = {"environment": rows, "agents": rows[:, None], "agent_scores": np.ones((40, 1), np.float32)}
+        write_features(tmp_path / f"features/{name}.safetensors", streams, header)
+    labels = saved(tmp_path, "video,start,end,label,subset\na,1,2,x,training\nb,2,3,x,training\n")
+    monkeypatch.setattr(fitting, "TIE_POINTS", -101)
+    fit(tmp_path / "features", labels, tmp_path / "model", FitOptions(training={"epochs": 1}))
+    tuned, source = load_network(tmp_path / "model"), load_network(PRETRAINED_HEAD)
+    weights = torch.stack([each.boundary.embed.weight.flatten() for each in (tuned, source)])
+    assert 0.2 < torch.corrcoef(weights)[0, 1] < 1  # a fresh head would give 0
+    assert tuned.config.calibration.segments == 2

@@ -100,6 +100,17 @@ def test_next_to_no_evidence_still_calibrates_and_promises_no_certainty(scores):
     assert (calibration.chances(np.array(scores)) < 0.7).all()
 
 
+def test_where_held_out_events_leave_a_gap_the_threshold_lies_low_in_it():
+    """Repeats of a found action are wrong at scores that no distinct event has, which must not raise the bar."""
+    segments = np.array([[1.0, 2], [1.1, 2.1], [5, 6]])
+    (truth := VideoTruth("")).add(1, 2, "x", "")
+    truths = dict.fromkeys(map(str, range(20)), truth)
+    predictions = dict.fromkeys(truths, Predicted(segments, np.array([0.5, 0.15, 0.02]), ["x"] * 3))
+    calibration = calibrate(truths, predictions, 1, True)
+    assert calibration.classes["x"].threshold == pytest.approx(0.15)
+    assert calibration.chances(np.array(0.02)) < 0.15 < calibration.chances(np.array(0.3))
+
+
 @pytest.fixture
 def files(tmp_path):
     """Of three falls, one is found, one is taken for the other class and one is missed. One event is false."""
