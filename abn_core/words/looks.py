@@ -3,6 +3,7 @@
 import numpy as np
 
 from abn_core.proposals.windows import Timeline
+from abn_core.words.products import dot_products
 
 _LOGIT_SCALE = 100.0  # CLIP's own
 _USUAL_COSINE, _USUAL_DEVIATION = 0.17, 0.025  # of X-CLIP, for a stored model that has no reference words
@@ -42,14 +43,14 @@ class Looks:
         self._words, self._reference = words, reference
 
     def cosines(self, rows: np.ndarray) -> np.ndarray:
-        return rows @ self._words.T
+        return dot_products(rows, self._words)
 
     def standings(self, rows: np.ndarray) -> np.ndarray:
         """[n, width] unit rows to [n, words]."""
         cosines = self.cosines(rows)
         if self._reference is None:
             return (cosines - _USUAL_COSINE) / _USUAL_DEVIATION
-        usual = rows @ self._reference.T
+        usual = dot_products(rows, self._reference)
         behind_best = np.maximum(usual.max(axis=1, keepdims=True) - cosines, 0)
         above_mean = cosines - usual.mean(axis=1, keepdims=True)
         return (above_mean - _BEHIND_BEST_WEIGHT * behind_best) / (usual.std(axis=1, keepdims=True) + 1e-6)

@@ -8,6 +8,7 @@ import numpy as np
 import safetensors.numpy
 
 from abn_core.motion_channels import DOWN, SPEED, UP
+from abn_core.words.products import dot_products
 
 FALL_WEIGHTS = Path(__file__).parents[1] / "data" / "falls-1.safetensors"
 MOVEMENTS = ("fall", "down", "up")
@@ -90,8 +91,9 @@ class Movements:
 
     def _fall(self, windows: np.ndarray) -> np.ndarray:
         weights, (motion, lengths) = _fall_weights(), self.fall_inputs(windows)
-        hidden = motion.reshape(-1, len(weights["motion"])) @ weights["motion"] + lengths * weights["length"]
-        chances = _sigmoid(np.maximum(hidden + weights["bias"], 0) @ weights["output"] + weights["output_bias"])
+        hidden = dot_products(motion.reshape(-1, len(weights["motion"])), weights["motion"].T)
+        hidden = np.maximum(hidden + lengths * weights["length"] + weights["bias"], 0)
+        chances = _sigmoid(np.vecdot(hidden, weights["output"]) + weights["output_bias"])
         return chances * (np.diff(windows)[:, 0] <= 2 * _WINDOW_SECONDS[-1] * self._rate)  # it saw none longer
 
     def _one_way(self, windows: np.ndarray, sign: int) -> np.ndarray:

@@ -75,15 +75,19 @@ class Footage:
             return None
         return Movements(self.streams["motion"], self.streams.get("has_person"), self.timeline.snippets_per_second)
 
-    def embeddings_of(self, segments: np.ndarray) -> np.ndarray:
-        """Of the key frames inside each, or else of the nearest: one just outside may show something else."""
+    def embeddings_of(self, segments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The distinct ones, and which is each segment's: many segments hold the same key frames.
+
+        A segment that holds none takes the nearest. Otherwise one just outside may show something else.
+        """
         group, timeline = self.extractor.group_snippets, self.timeline
         in_groups = segments * timeline.snippets_per_second / group  # a key frame lies in its group's middle
         spans = np.rint(in_groups)
         is_between = spans[:, 0] == spans[:, 1]
         spans[is_between] = np.floor(in_groups[is_between].mean(axis=1, keepdims=True)) + np.array([0, 1])
         groups = Timeline(math.ceil(timeline.snippets / group), 1, 0)
-        return segment_embeddings(self.key_rows, groups, spans, self.dropped // group)
+        _, distinct, own = np.unique(spans @ (1, 1j), return_index=True, return_inverse=True)  # quicker than by rows
+        return segment_embeddings(self.key_rows, groups, spans[distinct], self.dropped // group), own
 
     def windows_of(self, segments: np.ndarray) -> np.ndarray:
         windows = self.timeline.spans(segments) - self.dropped
@@ -130,8 +134,8 @@ class Steering:
 
     def _named(self, footage: Footage, segments: np.ndarray, weights: np.ndarray, kinds: Kinds) -> Candidates:
         """Each segment under the words that fit it best."""
-        rows = footage.embeddings_of(segments)
-        standings = self._looks.standings(rows)  # [n, words]
+        rows, own = footage.embeddings_of(segments)
+        standings, word_shares = self._looks.standings(rows)[own], shares(self._looks.cosines(rows))[own]  # [n, words]
         fits = np.zeros(standings.shape)
         for kind, words in kinds.items():
             best = standings[:, words].max(axis=1, keepdims=True)
@@ -143,7 +147,7 @@ class Steering:
         count = min(_WORDS_PER_SEGMENT, sum(map(len, kinds.values())))
         places = np.arange(len(segments)).repeat(count)
         words = np.argpartition(-fits, count - 1, axis=1)[:, :count].ravel()
-        scores, word_shares = _SUREST * weights[places] * fits[places, words], shares(self._looks.cosines(rows))
+        scores = _SUREST * weights[places] * fits[places, words]
         return Candidates(segments[places], scores, np.zeros(len(places)), words, word_shares[places, words])
 
     def _all_named(

@@ -52,3 +52,10 @@ def test_what_cannot_be_searched_is_refused_with_the_cause(model, library, tmp_p
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(FeatureError, match="cut short"):
         model.infer(path, query="a slide")
+
+
+def test_a_search_lists_each_files_events_and_a_few_near_misses(model, library):
+    whole = {each.name: each for each in model.search(library, "a slide", top_k=100)}
+    for each in model.search(library, "a slide"):
+        assert each.events == whole[each.name].events
+        assert len(each.proposals) == max(5, len(each.events)) < len(whole[each.name].proposals)

@@ -38,6 +38,7 @@ from abn_core.words.steering import Footage, wide_search, word_streams
 Progress = Callable[[float, float | None], None]  # seconds done, and the duration that the file states
 
 _STORED_STREAMS = ("environment", "agents", "agent_scores", "agent_boxes", "embedding")
+_LISTED_IN_A_SEARCH = 5  # for each file: ranking a hundred near misses would be most of the work
 
 
 @dataclass(frozen=True)
@@ -159,6 +160,7 @@ class Pipeline:
         if not isinstance(labels, SteeringWords):
             raise UsageError(f"{path} holds features. Give a --query to search them, or use `abn-train predict`.")
         footage, found, header = read_for_words(path, labels.streams, self.extractor, request.max_window_seconds)
+        request = replace(request, at_least=min(request.at_least, _LISTED_IN_A_SEARCH))
         result = self._listed(path, footage.timeline, found, footage, request, labels)
         return replace(result, damage=header.damage, frames_per_second=header.frames_per_second)
 
