@@ -18,12 +18,15 @@ from abn_core.training.corpus import Video
 _ROWS_PER_SEGMENT = 4  # the curve is fitted to the best rows: those far below any threshold would outnumber them
 _MIN_SLOPE = 0.25
 _BEND_SCALE = 0.1  # under the same penalty, a smaller term needs more evidence
+# A model with more data is more often right at a high score. Between two and four folds of THUMOS-14's training
+# videos, half as much data again steepened the curve above its bend by 7%.
+_SLOPE_POWER_OF_DATA = 0.17
 _TRUSTED_SEGMENTS = 30  # a class with so many gets a threshold halfway between its own and that of all classes
 _PLACE_IN_GAP, _LOWEST_FOR_GAP = 0.25, 0.15
 _POINTS = 40
 
 
-def _curve(matches: Matches, segments: int) -> tuple[tuple[float, float], ...]:
+def _curve(matches: Matches, segments: int, trained_share: float) -> tuple[tuple[float, float], ...]:
     """Platt's scaling, with one bend. Its softened labels keep a few flawless videos from promising certainty."""
     from sklearn.linear_model import LogisticRegression
 
@@ -37,7 +40,7 @@ def _curve(matches: Matches, segments: int) -> tuple[tuple[float, float], ...]:
     labels, weights = np.repeat([1, 0], len(odds)), np.concatenate([softened, 1 - softened])
     model = LogisticRegression(C=100).fit(np.tile(terms, (2, 1)), labels, weights)
     below, added = model.coef_[0].tolist()
-    above, at_bend = below + _BEND_SCALE * added, float(model.intercept_[0])
+    above, at_bend = (below + _BEND_SCALE * added) / trained_share**_SLOPE_POWER_OF_DATA, float(model.intercept_[0])
     if max(below, above) < _MIN_SLOPE:  # the scores tell next to nothing, so all get about the share that were right
         at_bend = float(log_odds(softened.mean()) - _MIN_SLOPE * (odds.mean() - bend))
     return (
@@ -78,9 +81,12 @@ def _measured(events: Matches, segments: int, hours: float) -> ClassCalibration:
     return ClassCalibration(threshold=float(f"{threshold:.6g}"), points=tuple(points))
 
 
-def calibrate(truths: Truths, predictions: ByVideo, hours: float, classes_may_overlap: bool) -> Calibration:
+def calibrate(
+    truths: Truths, predictions: ByVideo, hours: float, classes_may_overlap: bool, trained_share: float = 1
+) -> Calibration:
+    """The models that predicted had `trained_share` of the data of the one that is calibrated."""
     counts = class_counts(truths)
-    curve = _curve(match(truths, predictions), counts.total())
+    curve = _curve(match(truths, predictions), counts.total(), trained_share)
     nothing = ClassCalibration(threshold=0.5, points=())
     calibration = Calibration(curve=curve, segments=counts.total(), hours=hours, overall=nothing, classes={})
     candidates = {}
@@ -96,11 +102,13 @@ def calibrate(truths: Truths, predictions: ByVideo, hours: float, classes_may_ov
     return calibration.model_copy(update={"overall": overall, "classes": classes})
 
 
-def store_calibration(checkpoint: Path, held_out: Sequence[Video], predictions: ByVideo) -> None:
+def store_calibration(
+    checkpoint: Path, held_out: Sequence[Video], predictions: ByVideo, trained_share: float = 1
+) -> None:
     config, truths = read_config(checkpoint), {video.name: video.truth for video in held_out}
     assert config.network
     hours = sum(video.timeline.duration_seconds for video in held_out) / 3600
-    calibration = calibrate(truths, predictions, hours, config.network.head.scores_each_class)
+    calibration = calibrate(truths, predictions, hours, config.network.head.scores_each_class, trained_share)
     config = config.changed(network={"calibration": calibration.model_dump()})
     write_text(checkpoint / CONFIG_FILE, config.model_dump_json(indent=1) + "\n")
     log.info("Calibrated on %d segments in %d held-out videos.", calibration.segments, len(held_out))

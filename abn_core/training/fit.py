@@ -101,12 +101,13 @@ def _sampler(
 
 
 def _store_calibration(job: Job, loader: FeatureLoader, validation: list[Video], folds: CrossValidation | None) -> None:
-    predictions = held_out_predictions(load_network(job.output), loader, validation)
-    held = validation + (folds.videos if folds else [])
-    if not held:
+    if not validation and not folds:
         log.warning("One annotated video leaves none to hold out, so scores are not calibrated. Annotate another.")
         return
-    store_calibration(job.output, held, predictions | (folds.predictions(loader) if folds else {}))
+    held, predictions = validation, held_out_predictions(load_network(job.output), loader, validation)
+    if folds:
+        held, predictions = held + folds.videos, predictions | folds.predictions(loader)
+    store_calibration(job.output, held, predictions, folds.trained_share if folds else 1)
     shutil.rmtree(job.output / FOLDS_FOLDER, ignore_errors=True)
 
 

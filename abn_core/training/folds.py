@@ -49,6 +49,11 @@ class CrossValidation:
     def videos(self) -> list[Video]:
         return [video for fold in self.folds for video in fold.held]
 
+    @property
+    def trained_share(self) -> float:
+        """Of the videos, that each fold trained on."""
+        return 1 - 1 / len(self.folds)
+
     def predictions(self, loader: FeatureLoader) -> dict[str, Predicted]:
         """At the best epoch, each from the fold that did not train on it."""
         found: dict[str, Predicted] = {}

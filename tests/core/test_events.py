@@ -100,6 +100,13 @@ def test_next_to_no_evidence_still_calibrates_and_promises_no_certainty(scores):
     assert (calibration.chances(np.array(scores)) < 0.7).all()
 
 
+def test_folds_with_less_data_vouch_for_a_little_more_at_high_scores(network):
+    from_halves, scores = calibrate(*overconfident(0), 3, True, trained_share=0.5), np.array([0.1, 0.9])
+    added = from_halves.chances(scores) - network.calibration.chances(scores)
+    assert added[0] == pytest.approx(0)
+    assert 0 < added[1] < 0.06
+
+
 def test_where_held_out_events_leave_a_gap_the_threshold_lies_low_in_it():
     """Repeats of a found action are wrong at scores that no distinct event has, which must not raise the bar."""
     segments = np.array([[1.0, 2], [1.1, 2.1], [5, 6]])
