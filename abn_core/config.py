@@ -146,7 +146,9 @@ class FusionConfig(Settings):
     feedforward_width: Width = Field(1024, description="Inside each Transformer layer")
     heads: Width = Field(4, description="Attention heads")
     sketch_width: int = Field(0, ge=0, le=2048, description="Above 0, appearance is standardised and sketched to this")
-    known_scenes: int = Field(0, ge=0, le=4096, description="Scenes that the starter remembers; its recipe sets this")
+    known_scenes: int = Field(
+        0, ge=0, le=4096, description="Scenes that 0.1.0's starter remembers; no recipe sets this"
+    )
     top_objects: int = Field(20, ge=1, le=256, description="Object words kept for each snippet")
     vocabulary_words: int = Field(0, ge=0, le=MAX_LABELS, description="`fit` sets this; 0 if objects come as features")
 

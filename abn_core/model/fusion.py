@@ -2,10 +2,9 @@
 
 With `sketch_width`, appearance first goes through a fixed random projection. That keeps distances between
 snippets, so the sketches travel on beside the fused feature for the boundary network to compare over time.
-With `known_scenes`, so does each snippet's familiarity: how near its sketch is to that of a training video.
+In 0.1.0's starter and the models tuned from it, so does each snippet's familiarity: how near its sketch is to a known
+scene's.
 """
-
-from collections.abc import Iterable
 
 import torch
 import torch.nn.functional as F
@@ -14,11 +13,11 @@ from torch import Tensor, nn
 from abn_core.config import NetworkConfig
 from abn_core.model.attention import SetEncoder, adaptive_mask
 from abn_core.model.heads import FeatureLayout
+from abn_core.motion_channels import MOTION_FLOOR
 
 Streams = dict[str, Tensor]
 
-_MOTION_FLOOR = 0.02  # motion below this is sensor noise; above it, ratios matter
-# Cosines. On the starter's training videos, 99% of snippets stay under the first against another set's scenes.
+# Cosines. On that starter's training videos, 99% of snippets stay under the first against another set's scenes.
 _STRANGE_LIKENESS, _FAMILIAR_LIKENESS = 0.55, 0.7
 
 
@@ -40,7 +39,7 @@ class Standardiser(nn.Module):
 
     def _compressed(self, rows: Tensor) -> Tensor:
         appearance, motion = rows[..., : self.appearance_width], rows[..., self.appearance_width :]
-        return torch.cat([appearance, (motion + _MOTION_FLOOR).log()], dim=-1) if int(motion.shape[-1]) else rows
+        return torch.cat([appearance, (motion + MOTION_FLOOR).log()], dim=-1) if int(motion.shape[-1]) else rows
 
     def fit(self, rows: Tensor) -> None:
         if len(rows) > 1:
@@ -119,11 +118,6 @@ class Fusion(nn.Module):
             likeness = (looks @ self.scenes.T).amax(dim=1, keepdim=True) - _STRANGE_LIKENESS
             prepared["familiarity"] = (likeness / (_FAMILIAR_LIKENESS - _STRANGE_LIKENESS)).clamp(0, 1)
         return prepared
-
-    def remember(self, videos: Iterable[Streams]) -> None:
-        """Takes `known_scenes` prepared videos."""
-        looks = [each["environment"][:, : self.scenes.shape[1]].mean(dim=0) for each in videos]
-        self.scenes.copy_(F.normalize(torch.stack(looks), dim=1))
 
     def _objects(self, embedding: Tensor) -> Streams:
         assert self.config

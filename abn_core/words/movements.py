@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from abn_core.motion_channels import DOWN, SPEED, UP
+from abn_core.motion_channels import DOWN, MOTION_FLOOR, SPEED, UP
 from abn_core.words.products import dot_products
 
 FALL_WEIGHTS = Path(__file__).parents[1] / "data" / "falls-1.safetensors"
@@ -32,7 +32,6 @@ _WINDOW_SECONDS = (0.7, 1.0, 1.4, 2.0, 2.8)
 _PLACES_PER_LENGTH = 4
 # In lengths of the segment: two bins before it, four inside and two after.
 _BIN_EDGES = np.array([-1, -0.5, 0, 0.25, 0.5, 0.75, 1, 1.5, 2])
-_MOTION_FLOOR = 0.02  # below this, it is sensor noise
 _ONE_WAY_SHARE, _ONE_WAY_SOFTNESS = 0.35, 0.06  # of all flow
 _SLOWEST_FLOW = 0.04
 _ONE_WAY_CHANCE = 0.7  # flow tells down from up, but not sitting down from bending down
@@ -81,7 +80,7 @@ class Movements:
 
     def __init__(self, motion: np.ndarray, has_person: np.ndarray | None, snippets_per_second: float) -> None:
         motion, self._rate = motion.astype(np.float32), snippets_per_second
-        self._logarithms = _totals(np.log(np.maximum(motion, 0) + _MOTION_FLOOR))
+        self._logarithms = _totals(np.log(np.maximum(motion, 0) + MOTION_FLOOR))
         self._flow = _totals(np.stack([motion[:, DOWN] - motion[:, UP], motion[:, SPEED]], axis=1))
         self._persons = _totals(np.ones(len(motion)) if has_person is None else has_person)
 
@@ -101,7 +100,7 @@ class Movements:
         bins = _binned(self._flow, windows)
         net, speed = sign * bins[..., 0], bins[:, 2:6, 1].mean(axis=1)
         inside = net[:, 2:6].mean(axis=1)
-        is_one_way = _sigmoid((inside / (speed + _MOTION_FLOOR) - _ONE_WAY_SHARE) / _ONE_WAY_SOFTNESS)
+        is_one_way = _sigmoid((inside / (speed + MOTION_FLOOR) - _ONE_WAY_SHARE) / _ONE_WAY_SOFTNESS)
         step_at_edges = np.minimum(net[:, 2], net[:, 5]) - np.maximum(net[:, 1], net[:, 6]).clip(min=0)
         is_whole = _sigmoid(8 * step_at_edges / np.maximum(inside, 1e-6))
         return _ONE_WAY_CHANCE * is_one_way * is_whole * speed**2 / (speed**2 + _SLOWEST_FLOW**2)

@@ -128,7 +128,8 @@ def test_only_a_remembered_scene_is_familiar():
         return fusion.prepare({"environment": rows, "agents": rows[:, None], "agent_scores": torch.ones(6, 1)})
 
     kitchen, court, street = torch.randn(3, width)
-    fusion.remember([prepared(kitchen), prepared(court)])
+    looks = [prepared(look)["environment"][:, : config.fusion.sketch_width].mean(dim=0) for look in (kitchen, court)]
+    fusion.scenes.copy_(torch.nn.functional.normalize(torch.stack(looks), dim=1))
     assert [prepared(look)["familiarity"].mean() for look in (kitchen, court, street, kitchen + 3 * street)] == [
         1,
         1,

@@ -17,9 +17,9 @@ T = TypeVar("T")
 
 _APPEARANCE_STREAMS = ("environment", "agents")
 _QUIET_SHARE, _ABRUPT_SHARE = 0.03, 0.01
-_KEPT_CHANGES, _MOTION_NOISE = (0.2, 1.25), 0.4
+_MOTION_NOISE = 0.4
 _RUN_SHARE = 0.2
-_SCRAMBLED_SHARE, _DOUBTED_SHARE = 0.4, 0.25
+_SCRAMBLED_SHARE = 0.4
 
 
 @dataclass(frozen=True)
@@ -188,21 +188,18 @@ class Composer:
             streams[name][..., self._cut :] = streams[name][..., self._cut :][..., REVERSED_CHANNELS]
         return streams
 
-    def _new_look(self, look: Tensor, is_known: bool, random: np.random.Generator) -> Callable[[Tensor], Tensor]:
+    def _new_look(self, look: Tensor, random: np.random.Generator) -> Callable[[Tensor], Tensor]:
         """A change of appearance that keeps the distances between moments. `look` is the footage's mean."""
-        order, signs = torch.randperm(self._cut), torch.randn(self._cut).sign()
-        if is_known:  # still the same scene, but too vague to learn its labels by heart
-            kept = min(1, random.uniform(*_KEPT_CHANGES))
-            return lambda rows: look + kept * (rows - look) + (1 - kept**2) ** 0.5 * (rows - look)[..., order] * signs
         if random.random() < _SCRAMBLED_SHARE:
+            order, signs = torch.randperm(self._cut), torch.randn(self._cut).sign()
             return lambda rows: rows[..., order] * signs
         likeness, other = min(1, random.uniform(0, 1.5)), any_of(self._clips, random)["environment"][0, : self._cut]
         return lambda rows: rows + (likeness - 1) * look + (1 - likeness**2) ** 0.5 * other
 
-    def varied(self, streams: Streams, is_known: bool, random: np.random.Generator) -> Streams:
-        """Only familiarity tells for sure whether `is_known`: a strange room can look much like a known one."""
+    def varied(self, streams: Streams, random: np.random.Generator) -> Streams:
+        """As in another room, through another camera."""
         cut, streams = self._cut, dict(streams)
-        new_look = self._new_look(streams["environment"][:, :cut].mean(dim=0), is_known, random)
+        new_look = self._new_look(streams["environment"][:, :cut].mean(dim=0), random)
         is_mirrored, gain = random.random() < 0.5, log_uniform(random, 0.7, 1.4)
         speed, noise = random.normal(0, 0.4), _MOTION_NOISE * random.random()
         for name in _APPEARANCE_STREAMS:
@@ -211,6 +208,4 @@ class Composer:
             motion += noise * (torch.randn_like(motion) + torch.randn(motion.shape[-1]))
             streams[name] = torch.cat([gain * new_look(appearance), motion], dim=-1)
         streams["agent_scores"] = streams["agent_scores"] * (random.random() > 0.15)
-        doubt = (1 - random.random() ** 0.5) * (random.random() < _DOUBTED_SHARE)
-        doubts = (doubt * (1 + torch.randn_like(streams["familiarity"]))).clamp(0, 1)
-        return streams | {"familiarity": 1 - doubts if is_known else doubts}
+        return streams

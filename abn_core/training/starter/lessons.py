@@ -1,7 +1,7 @@
 """The windows that the starter model learns from.
 
-A real window is either shown nearly as it is, or disguised and loosely labelled. The network so learns to be exact on
-kinds of video that it knows, and to fall back on motion, change and usual lengths on kinds that it does not.
+Every window gets another appearance, so no room can be recognised. A real one is labelled either nearly as it is, or
+loosely. The network so learns to be exact on motion that it knows, and elsewhere to go by change and usual lengths.
 """
 
 import itertools
@@ -18,7 +18,7 @@ from abn_core.training.corpus import FeatureLoader, Video
 from abn_core.training.starter.composing import Composer, any_of, at_key_frames, between_key_frames, log_uniform
 
 _COMPOSED_SECONDS = {"spliced": (4, 400), "still": (2, 400), "burst": (2, 12), "phases": (3, 200)}
-_FAITHFUL_SHARE, _CLIPS_SHARE = 0.7, 0.4
+_FAITHFUL_SHARE, _CLIPS_SHARE = 0.75, 0.88
 _REVERSED_SHARE, _TRIMMED_SHARE, _UNRELATED_SHARE, _LONG_ACTION_SHARE = 0.3, 0.4, 0.1, 0.5
 _VISIBLE_SHARE, _CROP_SHARE, _UNLOOPED_SHARE = 0.35, 0.2, 0.6
 _FAITHFUL_JITTER, _LOOSE_JITTER, _PACE_JITTER = 0.05, 0.08, 0.35
@@ -70,8 +70,8 @@ class StarterWindows:
         sample, pace = self._cut(streams, timeline, window, segments), random.lognormal(0, _PACE_JITTER)
         return replace(sample, time_scale=(pace * sample.time_scale[0], pace * sample.time_scale[1]))
 
-    def _varied(self, sample: Sample, is_known: bool, random: np.random.Generator) -> Sample:
-        return replace(sample, streams=self._composer.varied(sample.streams, is_known, random))
+    def _varied(self, sample: Sample, random: np.random.Generator) -> Sample:
+        return replace(sample, streams=self._composer.varied(sample.streams, random))
 
     def _trimmed(self, action: np.ndarray, duration_seconds: float, random: np.random.Generator) -> Window:
         """A short clip around one action, which often begins or ends with it."""
@@ -88,8 +88,7 @@ class StarterWindows:
 
     def real(self, videos: list[Video], random: np.random.Generator) -> Sample:
         is_faithful = random.random() < _FAITHFUL_SHARE
-        # What one set leaves unlabelled may be an action elsewhere, so a video without any is never disguised.
-        video = any_of([each for each in videos if is_faithful or each.truth.labels], random)
+        video = any_of(videos, random)
         timeline, segments, streams = video.timeline, video.actions()[0], self._loader.prepared(video)
         window = self._any_window(timeline.duration_seconds, random)
         if is_faithful:
@@ -97,7 +96,7 @@ class StarterWindows:
                 window = _cropped(window, random)
                 segments = _visible(segments, window)
             segments = _blurred(segments, _FAITHFUL_JITTER, random)
-            return self._varied(self._cut(streams, timeline, window, segments), True, random)
+            return self._varied(self._cut(streams, timeline, window, segments), random)
         if random.random() < _REVERSED_SHARE:
             streams, segments = self._composer.reversed(streams), timeline.snippets / self._rate - segments[:, ::-1]
         if random.random() < _TRIMMED_SHARE and len(segments):
@@ -105,12 +104,12 @@ class StarterWindows:
         if random.random() < _UNRELATED_SHARE:  # cues can mislead, and then the usual lengths are the best guess
             streams = self._composer.played(any_of(self._scenes, random), timeline.snippets, random)
             streams = self._as_extracted(streams, self._rate, random)
-        return self._varied(self._loosely_cut(streams, timeline, window, segments, random), False, random)
+        return self._varied(self._loosely_cut(streams, timeline, window, segments, random), random)
 
     def composed(self, kind: str, random: np.random.Generator) -> Sample:
         """`kind` names a method of `Composer`."""
         seconds = log_uniform(random, *_COMPOSED_SECONDS[kind])
-        # Each set's footage also gets labels by rule, or footage that only resembles it would get its labels.
+        # A set's footage now and then gets labels by rule too, or all that resembles it would get only its labels.
         source = any_of(self._clips if random.random() < _CLIPS_SHARE else any_of(self._sets, random), random)
         if kind == "burst" or (kind == "phases" and random.random() < _UNLOOPED_SHARE):
             # A loop would tell the network that these labels are made up.
@@ -135,4 +134,4 @@ class StarterWindows:
         )
         streams = self._as_extracted(footage.streams, rate, random)
         sample = self._loosely_cut(streams, timeline, replace(window, start_seconds=margin), segments, random)
-        return self._varied(sample, False, random)
+        return self._varied(sample, random)

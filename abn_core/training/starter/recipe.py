@@ -59,14 +59,14 @@ def _train(sets: list[list[Video]], clips: list[Video], output: Path, recipe: Re
     training = TrainingConfig.parse(recipe.training, "The recipe")
     everything = [video for videos in (*sets, clips) for video in videos]
     torch.manual_seed(training.seed)
-    known = [video for videos in sets for video in videos]
-    network, extractor = new_network(recipe.changed(fusion={"known_scenes": len(known)}), everything, classes=())
-    network.fusion.remember(map(FeatureLoader(network).prepared, known))
+    network, extractor = new_network(recipe, everything, classes=())
     windows = StarterWindows(network, clips, sets, training.stretch)
     shares: dict[SampleMaker, float] = {
         partial(windows.composed, kind): share for kind, share in _COMPOSED_SHARES.items()
     }
-    shares |= {partial(windows.real, videos): (1 - sum(shares.values())) / len(sets) for videos in sets}
+    # What one set leaves unlabelled may be an action elsewhere, so a video without any teaches nothing as it is.
+    annotated = [[video for video in videos if video.truth.labels] for videos in sets]
+    shares |= {partial(windows.real, videos): (1 - sum(shares.values())) / len(sets) for videos in annotated}
     samples = [make for make, share in shares.items() for _ in range(round(share * _WINDOWS_PER_EPOCH))]
     model = ModelConfig(extractor=extractor, network=network.config)
     identity = digest(model.model_dump_json(), training.model_dump_json(), *(video.name for video in everything))
