@@ -29,7 +29,7 @@ _MOVING_WEIGHT = 0.9  # below that of a segment which the head is sure of too
 _SUREST = 0.8  # about the share of the best matches that are also rightly placed
 _LEAST_MOVEMENT = 0.03
 _WORDS_PER_SEGMENT = 2
-_SUPPRESSION = Decoding(alpha=0.35, low_iou=0, high_iou=0)
+_SUPPRESSION = Decoding(alpha=0.7, low_iou=0, high_iou=0)
 _AT_ONCE = 1024
 
 Kinds = dict[str, np.ndarray]  # the words that each movement judges, and under "" those that their looks do
