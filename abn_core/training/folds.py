@@ -108,6 +108,8 @@ def cross_validate(
         samples = sampler([video for video in videos if video.name not in names])
         _train_fold(replace(job, network=copy.deepcopy(job.network), samples=samples), fold, loader, device)
     scores = {epoch: _epoch_score(folds, epoch) for epoch in range(1, job.training.epochs + 1)}
-    best = max(epoch for epoch, score in scores.items() if score >= max(scores.values()) - TIE_POINTS)
+    # An early epoch's scores have not settled, so it must lead by more than one segment's worth.
+    margin = max(TIE_POINTS, 100 / len(action_seconds(videos)))
+    best = max(epoch for epoch, score in scores.items() if score >= max(scores.values()) - margin)
     log.info("Held-out videos choose epoch %d, with an mAP of %.1f.", best, scores[best])
     return CrossValidation(folds, best, scores[best])
