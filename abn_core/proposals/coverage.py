@@ -17,7 +17,7 @@ from abn_core.proposals.suppression import Quota
 from abn_core.proposals.windows import Window
 
 _MIN_SCORE = 1e-30
-_UNKNOWN = -1  # in place of an offer, until its window is opened
+_UNKNOWN = -1  # a window's best place, until it is opened
 
 
 class Gains:
@@ -27,7 +27,8 @@ class Gains:
         places: [n, 2] in seconds.
         chances: Of an action at each.
         offers: The indices of the places that may be proposed.
-        credits: [offer, place]: the recall that proposing the one earns if the action is at the other.
+        credits: [proposed place, place]: the recall that the first earns if the action is at the second. Only the rows
+            of offers are read, and windows may share it.
     """
 
     def __init__(self, places: np.ndarray, chances: np.ndarray, offers: np.ndarray, credits: np.ndarray) -> None:
@@ -39,16 +40,15 @@ class Gains:
         np.maximum(self._earned, credits.max(axis=0, initial=0), out=self._earned)
 
     def best(self) -> tuple[float, int]:
-        """The highest gain and its offer."""
-        added = self._credits - self._earned
+        """The highest gain and its place."""
+        added = self._credits[self._offers]
+        added -= self._earned
         # Not `@`: the BLAS threads would go on spinning on the cores that the network needs next.
         gains = np.einsum("op,p->o", np.maximum(added, 0, out=added), self._chances)
-        return float(gains.max()), int(gains.argmax())
+        return float(gains.max()), int(self._offers[gains.argmax()])
 
-    def take(self, offer: int) -> int:
-        """Returns the index of its place."""
-        np.maximum(self._earned, self._credits[offer], out=self._earned)  # exact, where seconds would round
-        return int(self._offers[offer])
+    def take(self, place: int) -> None:
+        np.maximum(self._earned, self._credits[place], out=self._earned)  # exact, where seconds would round
 
 
 class Belief(Protocol):
@@ -81,7 +81,7 @@ def cover(beliefs: Sequence[Belief], quota: Quota, given: Candidates) -> Candida
             unseen[overlapping].append(segment)
 
     while queue:
-        loss, index, offer = queue[0]
+        loss, index, place = queue[0]
         count = given_count + len(added)
         if (count and -loss < _MIN_SCORE) or not quota.wants(-loss, count):
             break
@@ -93,13 +93,13 @@ def cover(beliefs: Sequence[Belief], quota: Quota, given: Candidates) -> Candida
         if index not in opened:
             opened[index] = belief.gains()
         gains = opened[index]
-        if offer != _UNKNOWN and index not in unseen:
-            place = gains.take(offer)
+        if place != _UNKNOWN and index not in unseen:
+            gains.take(place)
             added.append(belief.proposal(place, gains.places[place], -loss))
             announce(gains.places[place])
         gains.discount(unseen.pop(index, []))
-        gain, offer = gains.best()
-        heapq.heapreplace(queue, (-min(belief.score(gain), -loss), index, offer))
+        gain, place = gains.best()
+        heapq.heapreplace(queue, (-min(belief.score(gain), -loss), index, place))
 
     found = Candidates.joined([given, *added])
     order = np.argsort(-found.scores, kind="stable")

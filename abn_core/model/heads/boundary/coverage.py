@@ -32,7 +32,7 @@ class _CellBelief:
 
     def gains(self) -> Gains:
         segments, is_inside, is_owned = self.window.place(self._cells, self._duration_seconds)
-        return Gains(segments, self._chances * is_inside, np.flatnonzero(is_owned), self._credits[is_owned])
+        return Gains(segments, self._chances * is_inside, np.flatnonzero(is_owned), self._credits)
 
     def score(self, gain: float) -> float:
         return -math.expm1(-gain)  # from an expected count to the chance of any

@@ -4,6 +4,7 @@ Soft-NMS leaves few rows near a detection, and fills a long list with ones that 
 their place, and raise recall at strict overlaps.
 """
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -39,25 +40,27 @@ class _ScatteredBelief:
         drawn = candidates.take(totals.searchsorted((np.arange(count) + 0.5) / count * totals[-1]))
         doubts_seconds = _EDGE_DOUBT * np.diff(drawn.segments) + _LEAST_DOUBT_STEPS * window.step_seconds
         places = drawn.segments + doubts_seconds * _edge_errors(count)
-        self._places = places.clip(window.start_seconds, min(window.end_seconds, duration_seconds))
-        self._classes, self._class_scores, self._chance = drawn.class_indices, drawn.class_scores, totals[-1] / count
-        lengths_seconds = np.diff(self._places)[:, 0]
+        places = places.clip(window.start_seconds, min(window.end_seconds, duration_seconds))
+        lengths_seconds = np.diff(places)[:, 0]
         fits = (window.min_length_seconds < lengths_seconds) & (lengths_seconds <= window.max_length_seconds)
-        self.offers = np.flatnonzero(fits)[::_PLACES_PER_OFFER]
+        offers = np.flatnonzero(fits)[::_PLACES_PER_OFFER]
+        self._offered = replace(drawn, segments=places).take(offers)
+        self._others, self._chance = np.delete(places, offers, axis=0), totals[-1] / count
+        self.has_offers = bool(len(offers))
         self.window = window
         self.highest_score = min(self.score(totals[-1]), _SHARE_OF_BEST * float(candidates.scores.max()))
 
     def gains(self) -> Gains:
-        credits = recall_credit(temporal_iou(self._places[self.offers], self._places)).astype(np.float32)
-        return Gains(self._places, np.full(len(self._places), self._chance, np.float32), self.offers, credits)
+        offered = self._offered.segments
+        places = np.concatenate([offered, self._others])
+        credits = recall_credit(temporal_iou(offered, places)).astype(np.float32)
+        return Gains(places, np.full(len(places), self._chance, np.float32), np.arange(len(offered)), credits)
 
     def score(self, gain: float) -> float:
         return float(_SCORE_SHARE * gain**_GAIN_POWER)
 
     def proposal(self, place: int, segment: np.ndarray, score: float) -> Candidates:
-        relative_length = np.diff(segment) / (self.window.end_seconds - self.window.start_seconds)
-        classes, class_scores = self._classes[[place]], self._class_scores[[place]]
-        return Candidates(segment[None], np.array([score]), relative_length, classes, class_scores)
+        return replace(self._offered.take(np.array([place])), scores=np.array([score]))
 
 
 class PoolWithAlternatives:
@@ -69,7 +72,7 @@ class PoolWithAlternatives:
         candidates = decode_window(maps, window, duration_seconds)
         if candidates.scores.any():
             belief = _ScatteredBelief(candidates, window, duration_seconds)
-            if len(belief.offers):
+            if belief.has_offers:
                 self._beliefs.append(belief)
         return candidates
 
