@@ -20,8 +20,10 @@ class Profile:
         if extractor is None or self == Profile():
             return config
         thinning = round(extractor.sampling.span_snippets) if self.thins_snippets and extractor.has_motion_frames else 1
-        group = round(extractor.group_snippets * self.group_seconds_scale / thinning)
-        group = min(_MAX_GROUP_SNIPPETS, max(2 if extractor.has_key_frames else 1, group))
+        # A network that learned from key frames does worse when they come more often.
+        scale = max(1, self.group_seconds_scale) if extractor.has_key_frames else self.group_seconds_scale
+        group = round(extractor.group_snippets * scale / thinning)
+        group = min(_MAX_GROUP_SNIPPETS, max(1, group))
         changes: dict[str, Any] = {
             "sampling": {"snippets_per_second": extractor.sampling.snippets_per_second / thinning}
         }

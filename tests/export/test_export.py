@@ -11,10 +11,11 @@ import pytest
 from abn_client import Model
 from abn_core.config import NetworkConfig
 from abn_core.errors import AbnError
-from abn_core.formats.checkpoint import STARTER
+from abn_core.formats.checkpoint import STARTER, read_config
 from abn_core.formats.plans import PLAN_FILE, RECORD_FILE, PlanRecord, installed, usable_plans, why_plan_is_unusable
 from abn_core.formats.repository import Manifest, Repository
 from abn_core.presets import extractor_only
+from abn_core.presets.profiles import PROFILES
 from abn_core.stages import MeasuredWidths, chain_inputs, declare_stages
 from abn_core.support.cache_folder import tree_stamp
 from abn_core.support.hardware import gpu_name
@@ -141,6 +142,11 @@ def test_profiles_find_the_same_actions(profile, checkpoint, model, clip, tmp_pa
     with Model(repository.root) as profiled:
         spans = [np.sort(table(each.infer(clip, top_k=5))[:, :2], axis=0) for each in (profiled, model)]
     np.testing.assert_allclose(*spans, atol=0.7)
+
+
+def test_no_profile_gives_a_network_more_key_frames_than_it_learned_from():
+    config = read_config(STARTER)
+    assert PROFILES["accurate"].applied_to(config).extractor.backbone == config.extractor.backbone
 
 
 @pytest.fixture(scope="module")

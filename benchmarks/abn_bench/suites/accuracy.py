@@ -91,7 +91,7 @@ def recall(subject: Subject) -> Suite:
             method="", not_measured=["Recall: give --data, a folder of sets with videos/ and annotations.json."]
         )
     figures = []
-    for profile in ["blind pyramid", *(["default"] if subject.repository_path else PROFILES)]:
+    for profile in ["blind pyramid", *(["default"] if subject.repository_path else ["fast", "default"])]:
         with Model(subject.repository_path, profile=profile) if profile in PROFILES else nullcontext() as model:
             found = {name: _set_recall(subject.data / name, model) for name in annotated_sets(subject.data)}
         figures += [Figure(name=f"{name} AR@{count}, {profile}", value=value) for name, (count, value) in found.items()]

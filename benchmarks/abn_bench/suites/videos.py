@@ -44,8 +44,8 @@ def video(subject: Subject) -> Suite:
             "ONNX Runtime": stack.enter_context(Model(root, runner="onnx")),
             "eager PyTorch": stack.enter_context(Model(root, runner="torch")),
         }
-        for name in () if subject.repository_path else ("fast", "accurate"):
-            models[name] = stack.enter_context(Model(profile=name))
+        if not subject.repository_path:
+            models["fast"] = stack.enter_context(Model(profile="fast"))
         found = _timed_videos(models, subject.video, subject.video_seconds, subject.repeats)
     ours = found["default"]
     engines = sum(seconds for name, seconds in ours.split_seconds.items() if name in subject.repository.manifest.stages)
