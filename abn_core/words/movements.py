@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
+from abn_core.calibration import chance_of
 from abn_core.motion_channels import DOWN, MOTION_FLOOR, SPEED, UP
 from abn_core.words.products import dot_products
 
@@ -66,10 +67,6 @@ def _binned(totals: np.ndarray, windows: np.ndarray) -> np.ndarray:
     return (totals[lasts] - totals[firsts]).astype(np.float32) / (lasts - firsts)[..., None].astype(np.float32)
 
 
-def _sigmoid(logits: np.ndarray) -> np.ndarray:
-    return (1 + np.tanh(logits / 2)) / 2
-
-
 @cache
 def _fall_weights() -> dict[str, np.ndarray]:
     return safetensors.numpy.load_file(FALL_WEIGHTS)
@@ -92,7 +89,7 @@ class Movements:
         weights, (motion, lengths) = _fall_weights(), self.fall_inputs(windows)
         hidden = dot_products(motion.reshape(-1, len(weights["motion"])), weights["motion"].T)
         hidden = np.maximum(hidden + lengths * weights["length"] + weights["bias"], 0)
-        chances = _sigmoid(np.vecdot(hidden, weights["output"]) + weights["output_bias"])
+        chances = chance_of(np.vecdot(hidden, weights["output"]) + weights["output_bias"])
         return chances * (np.diff(windows)[:, 0] <= 2 * _WINDOW_SECONDS[-1] * self._rate)  # it saw none longer
 
     def _one_way(self, windows: np.ndarray, sign: int) -> np.ndarray:
@@ -100,9 +97,9 @@ class Movements:
         bins = _binned(self._flow, windows)
         net, speed = sign * bins[..., 0], bins[:, 2:6, 1].mean(axis=1)
         inside = net[:, 2:6].mean(axis=1)
-        is_one_way = _sigmoid((inside / (speed + MOTION_FLOOR) - _ONE_WAY_SHARE) / _ONE_WAY_SOFTNESS)
+        is_one_way = chance_of((inside / (speed + MOTION_FLOOR) - _ONE_WAY_SHARE) / _ONE_WAY_SOFTNESS)
         step_at_edges = np.minimum(net[:, 2], net[:, 5]) - np.maximum(net[:, 1], net[:, 6]).clip(min=0)
-        is_whole = _sigmoid(8 * step_at_edges / np.maximum(inside, 1e-6))
+        is_whole = chance_of(8 * step_at_edges / np.maximum(inside, 1e-6))
         return _ONE_WAY_CHANCE * is_one_way * is_whole * speed**2 / (speed**2 + _SLOWEST_FLOW**2)
 
     def chances(self, movement: str, windows: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
+from abn_core.calibration import chance_of
 from abn_core.config import Decoding, ExtractorConfig, NetworkConfig
 from abn_core.motion_channels import MOTION_CHANNELS
 from abn_core.proposals.candidates import Candidates
@@ -142,7 +143,7 @@ class Steering:
             if kind and footage.movements:
                 fit = footage.movements.chances(kind, footage.windows_of(segments))[:, None]
             else:
-                fit = np.exp(-np.logaddexp(0, _STANDING_SLOPE * (_EVEN_STANDING - best)))
+                fit = chance_of(_STANDING_SLOPE * (best - _EVEN_STANDING))
             fits[:, words] = fit * np.exp(_RIVAL_SLOPE * (standings[:, words] - best))
         count = min(_WORDS_PER_SEGMENT, sum(map(len, kinds.values())))
         places = np.arange(len(segments)).repeat(count)
