@@ -23,7 +23,7 @@ class Profile:
         # A network that learned from key frames does worse when they come more often.
         scale = max(1, self.group_seconds_scale) if extractor.has_key_frames else self.group_seconds_scale
         group = round(extractor.group_snippets * scale / thinning)
-        group = min(_MAX_GROUP_SNIPPETS, max(1, group))
+        group = min(_MAX_GROUP_SNIPPETS, max(2 if extractor.has_key_frames else 1, group))
         changes: dict[str, Any] = {
             "sampling": {"snippets_per_second": extractor.sampling.snippets_per_second / thinning}
         }
